@@ -31,6 +31,20 @@ cdef inline uint8_t* put_raw(uint8_t* out, const void* data, size_t size) noexce
     return out + size
 
 
+cdef inline uint8_t* put_text(uint8_t* out, const void* data, size_t size) noexcept nogil:
+    """Most cells are short, and two copies of a fixed size, which may overlap, need no call."""
+    cdef const uint8_t* end = <const uint8_t*>data + size
+    if 8 <= size <= 16:
+        memcpy(out, data, 8)
+        memcpy(out + size - 8, end - 8, 8)
+    elif 4 <= size < 8:
+        memcpy(out, data, 4)
+        memcpy(out + size - 4, end - 4, 4)
+    else:
+        memcpy(out, data, size)
+    return out + size
+
+
 cdef inline uint8_t* put_int16(uint8_t* out, uint16_t value) noexcept nogil:
     value = big_endian16(value)
     return put_raw(out, &value, 2)
@@ -47,4 +61,4 @@ cdef inline uint8_t* put_int64(uint8_t* out, uint64_t value) noexcept nogil:
 
 
 cdef inline uint8_t* put_sized(uint8_t* out, const void* data, size_t size) noexcept nogil:
-    return put_raw(put_int32(out, <uint32_t>size), data, size)
+    return put_text(put_int32(out, <uint32_t>size), data, size)

@@ -20,10 +20,11 @@ from cpython.datetime cimport (
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.math cimport fabs, floor, nearbyint
 from libc.stdint cimport INT64_MAX, INT64_MIN
+from libc.string cimport memcpy
 
 from iotpool._core.calendar cimport days_since_epoch
-from iotpool._core.column cimport Column, address, is_present, load_cell, new_values
-from iotpool._core.scalar cimport TIMESTAMP, UNTYPED, Scalar, is_integer, is_real
+from iotpool._core.column cimport Cells, Column, address, is_present, load_cell, new_values
+from iotpool._core.scalar cimport INT64, TIMESTAMP, UNTYPED, Scalar, is_integer, is_real
 
 import re
 import time as host
@@ -72,6 +73,31 @@ cdef inline int64_t floor_divide(int64_t number, int64_t divisor) noexcept nogil
 
 cdef int out_of_range() except -1 with gil:
     raise DataError("the time is outside the range that the server can hold; check its unit")
+
+
+# Apart from their callers, since a function with a `with gil` block takes the GIL on every call.
+cdef int other_unit(int64_t number, int64_t per_second, object precision) except -1 with gil:
+    unit = UNIT_NAMES[per_second]
+    raise DataError(
+        f"the time {number} is a date of this century in {unit}, but the server counts"
+        f" {precision}; say which it is with time_unit='{unit}' or '{precision}'"
+    )
+
+
+cdef int unitless_float(double number) except -1 with gil:
+    raise DataError(f"the time {number!r} is a float; name its unit, such as time_unit='s'")
+
+
+cdef bint copy_within(int64_t* out, Cells cells, Py_ssize_t count, int64_t low, int64_t high) noexcept nogil:
+    """Copies 64-bit integers, and says whether all lie between the bounds."""
+    cdef Py_ssize_t row
+    cdef int64_t number = 0
+    cdef bint within = True
+    for row in range(count):
+        memcpy(&number, cells.values + row * cells.stride, 8)
+        out[row] = number
+        within &= (low <= number) & (number <= high)
+    return within
 
 
 cdef inline int64_t rescale(int64_t count, int64_t per_second, int64_t wanted) except? -1 nogil:
@@ -208,6 +234,12 @@ cdef class Clock:
         # Always a copy: rows sorted by times that the caller then changed would corrupt the server.
         ticks = np.empty(times.length, np.int64)
         cdef int64_t* out = <int64_t*>address(ticks)
+        cdef int64_t low = -self.farthest, high = self.farthest
+        if type == INT64 and self.guarded:
+            low, high = START_OF_2000 * self.per_second, END_OF_2100 * self.per_second - 1
+        are_ticks = type == TIMESTAMP or (type == INT64 and self.unit_per_second == self.per_second)
+        if are_ticks and not times.null_count and copy_within(out, times.cells, times.length, low, high):
+            return ticks
         while row < times.length:
             try:
                 while row < times.length:
@@ -241,12 +273,7 @@ cdef class Clock:
             return number
         while per_second <= GIGA and number >= START_OF_2000 * per_second:
             if number < END_OF_2100 * per_second:
-                with gil:
-                    unit = UNIT_NAMES[per_second]
-                    raise DataError(
-                        f"the time {number} is a date of this century in {unit}, but the server counts"
-                        f" {self.precision}; say which it is with time_unit='{unit}' or '{self.precision}'"
-                    )
+                other_unit(number, per_second, self.precision)
             per_second *= 1000
         return self.in_range(number)
 
@@ -254,8 +281,7 @@ cdef class Clock:
         cdef double whole = floor(number), scale = 1, digits = 0
         cdef int64_t ticks = 0, finest = self.per_second // self.unit_per_second
         if self.guarded:
-            with gil:
-                raise DataError(f"the time {number!r} is a float; name its unit, such as time_unit='s'")
+            unitless_float(number)
         if not fabs(number) < 9e18:
             out_of_range()
         # 0.123 is held as 0.12299...: take the shortest decimal that gives this float, then cut.

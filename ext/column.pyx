@@ -1,7 +1,7 @@
 """A typed, immutable column over memory that is laid out as Arrow or NumPy keeps it."""
 
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from iotpool._core.scalar cimport (
     BLOB,
@@ -24,7 +24,7 @@ ctypedef fused offset:
 
 
 cdef extern from *:
-    int count_bits "__builtin_popcount"(unsigned int bits) nogil
+    int count_bits "__builtin_popcountll"(unsigned long long bits) nogil
 
 
 cdef struct Span:
@@ -79,10 +79,12 @@ cdef object new_values(int type, Py_ssize_t length):
 
 cdef Py_ssize_t count_nulls(const Cells* cells, Py_ssize_t length) noexcept nogil:
     cdef Py_ssize_t row = 0, present = 0
+    cdef uint64_t bits = 0
     while row < length:
-        if (cells.first_bit + row) & 7 == 0 and row + 8 <= length:
-            present += count_bits(cells.validity[(cells.first_bit + row) >> 3])
-            row += 8
+        if (cells.first_bit + row) & 7 == 0 and row + 64 <= length:
+            memcpy(&bits, cells.validity + ((cells.first_bit + row) >> 3), 8)
+            present += count_bits(bits)
+            row += 64
         else:
             present += is_present(cells, row)
             row += 1

@@ -1,4 +1,4 @@
-/* Searches of packed floats, with no early exit so that they vectorize. */
+/* Searches of packed floats. They stop only between blocks, so that they vectorize. */
 #ifndef IOTPOOL_SCAN_H
 #define IOTPOOL_SCAN_H
 
@@ -11,10 +11,13 @@
     VECTORIZED static int has_nan##bits(const void *values, size_t count)           \
     {                                                                               \
         int##bits##_t found = 0;                                                    \
-        for (size_t i = 0; i < count; i++) {                                        \
-            real value;                                                             \
-            memcpy(&value, (const char *)values + i * sizeof value, sizeof value);  \
-            found |= value != value ? -1 : 0;                                       \
+        for (size_t i = 0; i < count && !found;) {                                  \
+            size_t stop = count - i < 4096 ? count : i + 4096;                      \
+            for (; i < stop; i++) {                                                 \
+                real value;                                                         \
+                memcpy(&value, (const char *)values + i * sizeof value, bits / 8);  \
+                found |= value != value ? -1 : 0;                                   \
+            }                                                                       \
         }                                                                           \
         return found != 0;                                                          \
     }

@@ -3,7 +3,7 @@
 from libc.stdint cimport uint8_t, uint64_t
 from libc.stdlib cimport realloc
 
-from iotpool._core.buffer cimport put_byte, put_int64, put_raw
+from iotpool._core.buffer cimport put_byte, put_int64, put_text
 
 
 cdef extern from *:
@@ -23,7 +23,7 @@ cdef inline uint8_t* put_uvar(uint8_t* out, size_t value) noexcept nogil:
 
 
 cdef inline uint8_t* put_str(uint8_t* out, const void* data, size_t size) noexcept nogil:
-    return put_raw(put_uvar(out, 2 * size), data, size)
+    return put_text(put_uvar(out, 2 * size), data, size)
 
 
 cdef struct Bits:

@@ -28,7 +28,7 @@ cdef enum:
     SAMPLE_STEP = 13
 
 cdef uint32_t STORED = 1U << 31
-cdef double WORTH_WHILE = 0.9
+cdef double WORTH_WHILE = 0.85  # A page left as it is then takes under 1.2 times its compressed size.
 
 
 cdef inline uint32_t read_u32(const uint8_t* at) noexcept nogil:
@@ -45,7 +45,7 @@ cdef object compress(Pages pages, Py_ssize_t field_count):
     """
     cdef Py_ssize_t index, number
     cdef const Chunk* chunk
-    fields, sizes = np.empty(pages.page_count(), np.int64), np.empty(pages.page_count(), np.int64)
+    fields, sizes = np.zeros(pages.page_count(), np.int64), np.zeros(pages.page_count(), np.int64)
     field_of, size_of = <int64_t*>address(fields), <int64_t*>address(sizes)
     for index in range(pages.chunk_count()):
         chunk = pages.chunk(index)

@@ -26,8 +26,8 @@ cdef struct Piece:
 
 
 cdef struct Source:
-    # One column of a batch, or of a piece of it.
-    Py_ssize_t field, first_slot
+    # One column of a batch, or of a piece of it; or without cells, the times of a device.
+    Py_ssize_t field, device, first_slot
     const Cells* cells
     const Rows* rows
     Py_ssize_t start, stop
@@ -61,8 +61,12 @@ cdef class Pages:
     cdef int add_devices(
         self, const Piece* pieces, Py_ssize_t count, const int64_t* times, const int64_t* ends
     ) noexcept nogil
-    cdef int add_device(
-        self, Py_ssize_t device, const int64_t* times, Py_ssize_t first, Py_ssize_t rows
+    cdef int keep_source(self, Source source) noexcept nogil
+    cdef int add_tile(self, const int64_t* times, const int64_t* ends) noexcept nogil
+    cdef int add_chunk(
+        self, const Source* sources, Py_ssize_t source_count, const int64_t* times, Py_ssize_t first,
+        Py_ssize_t rows,
     ) noexcept nogil
+    cdef void arrange_chunks(self) noexcept nogil
     cdef int add_page(self, Chunk* chunk, const int64_t* times, Py_ssize_t rows) noexcept nogil
     cdef int keep_chunk(self, const Chunk* chunk) noexcept nogil

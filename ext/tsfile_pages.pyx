@@ -23,6 +23,8 @@ cdef enum:
     MIXED_TYPES = 3
     CHANGED = 4
     ABSENT = -1  # as the size of a merged cell
+    TIMES = -1  # as the number of a field
+    DEVICES_A_TILE = 64
 
 
 cdef inline uint64_t fixed_word(const Cells* cells, Py_ssize_t row, Py_ssize_t width) noexcept nogil:
@@ -43,6 +45,7 @@ cdef inline Py_ssize_t take_fixed(
     Py_ssize_t width,
 ) noexcept nogil:
     cdef Py_ssize_t index, row, taken = 0
+    cdef bint is_filled
     if cells.validity == NULL:
         memset(present, 1, count)
         for index in range(count):
@@ -51,8 +54,8 @@ cdef inline Py_ssize_t take_fixed(
     for index in range(count):
         row = row_at(&rows, start + index)
         words[taken] = fixed_word(&cells, row, width)
-        present[index] = is_present(&cells, row)
-        taken += present[index]
+        present[index] = is_filled = is_present(&cells, row)
+        taken += is_filled
     return taken
 
 
@@ -120,11 +123,24 @@ cdef uint8_t* put_bitmap(uint8_t* out, uint8_t* present, Py_ssize_t rows) noexce
     return out + (rows + 7) // 8
 
 
-cdef int by_field(const void* one, const void* other) noexcept nogil:
+cdef inline int sign(Py_ssize_t number) noexcept nogil:
+    return (number > 0) - (number < 0)
+
+
+cdef inline bint is_same_series(const Source* a, const Source* b) noexcept nogil:
+    return a.field == b.field and a.device == b.device
+
+
+cdef int by_series(const void* one, const void* other) noexcept nogil:
     cdef const Source* a = <const Source*>one
     cdef const Source* b = <const Source*>other
-    cdef Py_ssize_t order = (a.field - b.field) or (a.first_slot - b.first_slot)
-    return (order > 0) - (order < 0)
+    return sign((a.field - b.field) or (a.device - b.device) or (a.first_slot - b.first_slot))
+
+
+cdef int by_device(const void* one, const void* other) noexcept nogil:
+    cdef const Chunk* a = <const Chunk*>one
+    cdef const Chunk* b = <const Chunk*>other
+    return sign((a.device - b.device) or (a.field - b.field))
 
 
 cdef class Pages:
@@ -149,7 +165,7 @@ cdef class Pages:
         self.columns = out = <Source*>address(columns)
         for batch, pairs in zip(batches, fields, strict=True):
             for field, column in pairs:
-                out[0] = Source(field, 0, &column.cells, &batch.view, 0, 0)
+                out[0] = Source(field, 0, 0, &column.cells, &batch.view, 0, 0)
                 out += 1
 
     def __dealloc__(self):
@@ -161,9 +177,9 @@ cdef class Pages:
     def fill(self, pieces, times, ends, slots=None):
         """Encodes ``pieces``, or returns False if their raw bytes exceed the limit.
 
-        ``pieces`` lists (device, batch, start, stop), by device. ``times`` holds the ascending times of
-        one device after another, and ``ends`` where each device's end. ``slots`` has for each row of
-        each piece its place in ``times``; without it, a device has one piece and no time twice.
+        ``pieces`` lists (device, batch, start, stop), by device from 0 on. ``times`` holds the ascending
+        times of one device after another, and ``ends`` where each device's end. ``slots`` has for each row
+        of each piece its place in ``times``; without it, a device has one piece and no time twice.
         """
         cdef Py_ssize_t count = len(pieces)
         cdef int outcome
@@ -185,70 +201,99 @@ cdef class Pages:
     cdef int add_devices(
         self, const Piece* pieces, Py_ssize_t count, const int64_t* times, const int64_t* ends
     ) noexcept nogil:
-        cdef Py_ssize_t index, column, first_slot = 0, first = 0
-        cdef Source* source
+        cdef Py_ssize_t index, column, first_slot = 0
+        cdef Source source
         cdef Piece piece
+        cdef bint ends_device
         cdef int outcome
         for index in range(count):
             piece = pieces[index]
             for column in range(self.first_columns[piece.batch], self.first_columns[piece.batch + 1]):
-                source = <Source*>reserve(&self.sources, sizeof(Source))
-                if source == NULL:
+                source = self.columns[column]
+                source.device, source.first_slot = piece.device, first_slot
+                source.start, source.stop = piece.start, piece.stop
+                if self.keep_source(source):
                     return NO_MEMORY
-                source[0] = self.columns[column]
-                source.first_slot, source.start, source.stop = first_slot, piece.start, piece.stop
-                self.sources.size += sizeof(Source)
             first_slot += piece.stop - piece.start
-            if index + 1 == count or pieces[index + 1].device != piece.device:
-                outcome = self.add_device(piece.device, times + first, first, ends[0] - first)
+            ends_device = index + 1 == count or pieces[index + 1].device != piece.device
+            if ends_device and self.keep_source(Source(TIMES, piece.device, 0, NULL, NULL, 0, 0)):
+                return NO_MEMORY
+            if ends_device and (index + 1 == count or (piece.device + 1) % DEVICES_A_TILE == 0):
+                outcome = self.add_tile(times, ends)
                 if outcome:
                     return outcome
-                first, ends, self.sources.size = ends[0], ends + 1, 0
+        self.arrange_chunks()
         return 0
 
-    cdef int add_device(
-        self, Py_ssize_t device, const int64_t* times, Py_ssize_t first, Py_ssize_t rows
-    ) noexcept nogil:
+    cdef int keep_source(self, Source source) noexcept nogil:
+        cdef Source* kept = <Source*>reserve(&self.sources, sizeof(Source))
+        if kept == NULL:
+            return NO_MEMORY
+        kept[0] = source
+        self.sources.size += sizeof(Source)
+        return 0
+
+    cdef int add_tile(self, const int64_t* times, const int64_t* ends) noexcept nogil:
+        """A field at a time, since devices that report in turns share its cache lines."""
         cdef Source* source = <Source*>self.sources.data
         cdef Source* end = <Source*>(self.sources.data + self.sources.size)
-        cdef Py_ssize_t start, count, time_chunk = self.chunk_count()
-        cdef size_t raw_size = self.raw.size
+        cdef Py_ssize_t count, first
+        cdef int outcome
+        qsort(source, end - source, sizeof(Source), by_series)
+        while source != end:
+            count = 1
+            while source + count != end and is_same_series(source, source + count):
+                count += 1
+            first = ends[source.device - 1] if source.device else 0
+            outcome = self.add_chunk(source, count, times + first, first, ends[source.device] - first)
+            if outcome:
+                return outcome
+            source += count
+        self.sources.size = 0
+        return 0
+
+    cdef int add_chunk(
+        self, const Source* sources, Py_ssize_t source_count, const int64_t* times, Py_ssize_t first,
+        Py_ssize_t rows,
+    ) noexcept nogil:
+        cdef Py_ssize_t index, count, start = 0
         cdef int outcome
         cdef Chunk chunk
-        if self.slots != NULL and source != end:
-            qsort(source, end - source, sizeof(Source), by_field)
         memset(&chunk, 0, sizeof(Chunk))
-        chunk.device, chunk.field, chunk.type = device, -1, TIME
-        while True:
-            chunk.first_page, chunk.statistics.count, start = self.page_count(), 0, 0
-            while start < rows:
-                count = min(self.page_rows, rows - start)
-                if chunk.type == TIME:
-                    self.values.type, self.values.count = INT64, count
-                    memcpy(self.values.words, times + start, 8 * count)
-                elif self.slots == NULL:
-                    take_rows(&self.values, self.present, source - 1, start, count)
-                else:
-                    take_merged(&self.values, self.present, self.merged + start, count)
-                outcome = self.add_page(&chunk, times + start, count)
-                if outcome:
-                    return outcome
-                start += count
-            if self.keep_chunk(&chunk):
-                return NO_MEMORY
-            if source == end:
-                break
-            chunk.field, chunk.type, self.values.type = source.field, source.cells.type, source.cells.type
-            while source != end and source.field == chunk.field:
-                if source.cells.type != chunk.type:
-                    return MIXED_TYPES
-                if self.slots != NULL:
-                    merge(self.merged, source, self.slots, first)
-                source += 1
-        if self.chunk_count() == time_chunk + 1 and not self.keeps_empty_rows:
-            self.pages.size = self.chunk(time_chunk).first_page * sizeof(Page)
-            self.chunks.size, self.raw.size = time_chunk * sizeof(Chunk), raw_size
-        return 0
+        chunk.device, chunk.field, chunk.first_page = sources.device, sources.field, self.page_count()
+        chunk.type = TIME if chunk.field == TIMES else sources.cells.type
+        self.values.type = INT64 if chunk.type == TIME else chunk.type
+        for index in range(0 if chunk.type == TIME else source_count):
+            if sources[index].cells.type != chunk.type:
+                return MIXED_TYPES
+            if self.slots != NULL:
+                merge(self.merged, sources + index, self.slots, first)
+        while start < rows:
+            count = min(self.page_rows, rows - start)
+            if chunk.type == TIME:
+                self.values.count = count
+                memcpy(self.values.words, times + start, 8 * count)
+            elif self.slots == NULL:
+                take_rows(&self.values, self.present, sources, start, count)
+            else:
+                take_merged(&self.values, self.present, self.merged + start, count)
+            outcome = self.add_page(&chunk, times + start, count)
+            if outcome:
+                return outcome
+            start += count
+        return self.keep_chunk(&chunk)
+
+    cdef void arrange_chunks(self) noexcept nogil:
+        """Puts them in the file's order, and leaves out the times of devices that have nothing else."""
+        cdef Py_ssize_t index, kept = 0, count = self.chunk_count()
+        cdef bint is_last
+        qsort(self.chunks.data, count, sizeof(Chunk), by_device)
+        for index in range(count):
+            is_last = index + 1 == count or self.chunk(index + 1).type == TIME
+            if self.keeps_empty_rows or self.chunk(index).type != TIME or not is_last:
+                self.chunk(kept)[0] = self.chunk(index)[0]
+                kept += 1
+        self.chunks.size = kept * sizeof(Chunk)
 
     cdef int add_page(self, Chunk* chunk, const int64_t* times, Py_ssize_t rows) noexcept nogil:
         """Encodes `values`, which belong to the rows that `present` marks."""

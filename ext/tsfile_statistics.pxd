@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from iotpool._core.buffer cimport put_byte, put_int32, put_int64, put_sized
-from iotpool._core.scalar cimport BOOLEAN, DOUBLE, FLOAT, INT64, STRING, is_real, is_text, type_width
+from iotpool._core.scalar cimport BOOLEAN, DOUBLE, FLOAT, STRING, is_real, is_text, type_width
 from iotpool._core.tsfile_bytes cimport MAX_UVAR, put_uvar
 from iotpool._core.tsfile_encodings cimport Values
 
@@ -49,25 +49,53 @@ cdef inline bint is_less(int type, Cell a, Cell b) noexcept nogil:
     return order < 0 or (order == 0 and a.size < b.size)
 
 
-cdef inline void survey(Statistics* found, const Values* values, int type) noexcept nogil:
+cdef inline uint64_t as_word(int type, double real) noexcept nogil:
+    cdef uint64_t word = 0
+    cdef float single = <float>real
+    if type == DOUBLE:
+        memcpy(&word, &real, 8)
+    else:
+        memcpy(&word, &single, 4)
+    return word
+
+
+cdef inline void survey_reals(Statistics* found, const Values* values, int type) noexcept nogil:
     """``type`` is a constant at each call, so that the loop is compiled for it."""
-    cdef Cell cell, least = found.first, greatest = found.first
+    cdef double real, total = 0, least = as_real(type, found.first.word), greatest = least
+    cdef Py_ssize_t index
+    for index in range(values.count):
+        real = as_real(type, values.words[index])
+        least = real if real < least else least
+        greatest = real if real > greatest else greatest
+        total += real
+    found.least, found.greatest = Cell(as_word(type, least), 0), Cell(as_word(type, greatest), 0)
+    found.total = total
+
+
+cdef inline void survey_integers(Statistics* found, const Values* values) noexcept nogil:
+    cdef int64_t number, least = found.first.word, greatest = least
     cdef double total = 0
     cdef uint64_t whole_total = 0
     cdef Py_ssize_t index
     for index in range(values.count):
-        cell = Cell(values.words[index], values.sizes[index] if type == STRING else 0)
-        if is_less(type, cell, least):
+        number = values.words[index]
+        least, greatest = min(least, number), max(greatest, number)
+        total += number
+        whole_total += number
+    found.least, found.greatest = Cell(least, 0), Cell(greatest, 0)
+    found.total, found.whole_total = total, whole_total
+
+
+cdef inline void survey_strings(Statistics* found, const Values* values) noexcept nogil:
+    cdef Cell cell, least = found.first, greatest = least
+    cdef Py_ssize_t index
+    for index in range(values.count):
+        cell = Cell(values.words[index], values.sizes[index])
+        if is_less(STRING, cell, least):
             least = cell
-        if is_less(type, greatest, cell):
+        if is_less(STRING, greatest, cell):
             greatest = cell
-        total += as_real(type, cell.word) if is_real(type) else <double><int64_t>cell.word
-        whole_total += cell.word
     found.least, found.greatest = least, greatest
-    if type != STRING:
-        found.total = total
-    if type == INT64:
-        found.whole_total = whole_total
 
 
 cdef inline void describe(Statistics* found, const Values* values) noexcept nogil:
@@ -78,13 +106,13 @@ cdef inline void describe(Statistics* found, const Values* values) noexcept nogi
     found.first = Cell(values.words[0], values.sizes[0] if sized else 0)
     found.last = Cell(values.words[last], values.sizes[last] if sized else 0)
     if values.type == DOUBLE:
-        survey(found, values, DOUBLE)
+        survey_reals(found, values, DOUBLE)
     elif values.type == FLOAT:
-        survey(found, values, FLOAT)
+        survey_reals(found, values, FLOAT)
     elif values.type == STRING:
-        survey(found, values, STRING)
+        survey_strings(found, values)
     elif type_width(values.type):
-        survey(found, values, INT64)
+        survey_integers(found, values)
 
 
 cdef inline void extend(Statistics* series, const Statistics* page, int type) noexcept nogil:
