@@ -11,6 +11,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
+from posix.unistd cimport usleep
 
 from iotpool._core.clock cimport Clock
 from iotpool._core.rowlog cimport Head, RowLog, weigh
@@ -45,10 +46,11 @@ cdef class Accumulator:
     """The names' rules, and what to do when the log is full, come from a subclass.
 
     The log takes rows while its size stays within ``limit``. With ``provisional`` the server's precision is
-    not known, and ``clock`` counts nanoseconds.
+    not known, and ``clock`` counts nanoseconds. After each ``stride`` of bytes, the writing thread naps: the
+    threads that send would otherwise wait 5 ms for the GIL at every step.
     """
 
-    cdef public Py_ssize_t limit, ripe_size
+    cdef public Py_ssize_t limit, ripe_size, stride
     cdef readonly Py_ssize_t accepted
     cdef readonly RowLog log
     cdef Clock clock, provisional
@@ -59,7 +61,7 @@ cdef class Accumulator:
 
     def __cinit__(self):
         self.log, self.log_serial, self.origins, self.layouts = RowLog(), 1, {}, {}
-        self.limit = self.ripe_size = sys.maxsize
+        self.limit = self.ripe_size = self.stride = sys.maxsize
         self.last_layout = Entry.__new__(Entry)
         self.last_layout.names, self.last_layout.options = (), NotImplemented
 
@@ -145,6 +147,9 @@ cdef class Accumulator:
             if taken:
                 if before == 0 or before < self.ripe_size <= before + size:
                     self._on_growth()
+                if before // self.stride != (before + size) // self.stride:
+                    with nogil:
+                        usleep(1)
                 return True
             outcome = self._on_full(size, wait)
             if outcome is not None:

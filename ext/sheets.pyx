@@ -59,6 +59,31 @@ cdef inline bint is_large(const Scalar* cell) noexcept:
     return cell.type == INT64 and not INT32_MIN <= cell.integer <= INT32_MAX
 
 
+cdef bint are_doubles(const Place* places, Py_ssize_t rows, Py_ssize_t width) noexcept:
+    """Whether the rows have one layout, and a double in each cell: readings mostly do."""
+    cdef Py_ssize_t index, column
+    cdef uint8_t others
+    for index in range(rows):
+        head, others = places[index].head, 0
+        if head.layout != places[0].head.layout or head.size != sizeof(Head) + 9 * width:
+            return False
+        for column in range(width):
+            others |= (<uint8_t*>(head + 1))[9 * column] ^ DOUBLE
+        if others:
+            return False
+    return True
+
+
+cdef void set_bits(uint8_t* bitmap, Py_ssize_t start, Py_ssize_t stop) noexcept:
+    while start < stop:
+        if start & 7 or stop - start < 8:
+            bitmap[start >> 3] |= 1 << (start & 7)
+            start += 1
+        else:
+            bitmap[start >> 3] = 0xFF
+            start += 8
+
+
 @cython.final
 cdef class Sorter:
     cdef RowLog log
@@ -111,18 +136,26 @@ cdef class Sorter:
             head = next_head(head)
         for owner in range(owners):
             if ends[owner] > start:
-                self.owner, self.aligned = owner, self.log.layouts[places[start].head.layout][2]
-                self.plan(ends[owner] - start, self.survey(places + start, ends[owner] - start))
-                self.copy(places + start, ends[owner] - start)
+                self.owner, self.width = owner, 0
+                self.aligned = self.log.layouts[places[start].head.layout][2]
+                self.add_owner(places + start, ends[owner] - start)
             start = ends[owner]
 
+    cdef add_owner(self, const Place* places, Py_ssize_t rows):
+        cdef Py_ssize_t width = self.survey(places, 1)
+        if width and are_doubles(places, rows, width):
+            self.plan(rows, rows * width)
+            self.copy_doubles(places, rows)
+        else:
+            self.plan(rows, width + self.survey(places + 1, rows - 1))
+            self.copy(places, rows)
+
     cdef Py_ssize_t survey(self, const Place* places, Py_ssize_t rows) noexcept:
-        """Finds the owner's fields and their types. Returns how many cells its rows have."""
+        """Adds to the owner's fields and their types. Returns how many cells these rows have."""
         cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
         cdef Py_ssize_t index, cells = 0
         cdef Slot* slot
         cdef Spec* given
-        self.width = 0
         for index in range(rows):
             head = places[index].head
             at, end, given = <uint8_t*>(head + 1), <uint8_t*>next_head(head), self.layouts[head.layout]
@@ -180,6 +213,20 @@ cdef class Sorter:
             for index in range(count):
                 sheet.add_draft(specs[index])
         return sheet
+
+    cdef copy_doubles(self, const Place* places, Py_ssize_t rows):
+        cdef Draft draft = <Draft>self.slots[self.columns[0].name].draft
+        cdef Sheet sheet = <Sheet>draft.sheet
+        cdef Py_ssize_t index, column, first = sheet.rows
+        cdef uint8_t* out
+        for index in range(rows):
+            head = places[index].head
+            row_for(sheet, places[index].row, head.time, self.owners.device_of_origin[head.origin])
+        for column, draft in enumerate(sheet.drafts):
+            out = draft.values + 8 * first
+            for index in range(rows):
+                memcpy(out + 8 * index, <uint8_t*>(places[index].head + 1) + 9 * column + 1, 8)
+            set_bits(draft.validity, first, first + rows)
 
     cdef copy(self, const Place* places, Py_ssize_t rows):
         cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)

@@ -2,13 +2,15 @@
 
 cimport cython
 from cpython.dict cimport PyDict_Next
+from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.mem cimport PyMem_Malloc
 from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport INT32_MAX
 from libc.string cimport memcpy
 
 from iotpool._core.rowlog cimport AS_GIVEN, cell_size, digits_of, put_cell
-from iotpool._core.scalar cimport UNTYPED, Scalar
+from iotpool._core.scalar cimport DOUBLE, UNTYPED, Scalar
 from iotpool._core.values cimport read_scalar
 
 from datetime import date
@@ -46,20 +48,23 @@ cdef inline int stage_value(Stage* stage, name, value, Clock clock) except -1:
     return 0
 
 
-cdef inline int stage_field(Stage* stage, name, value, Clock clock) except -1:
-    """The same, with a short way for floats that sets up no exception handler."""
-    cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
-    if type(value) is not float or stage.used + 9 > stage.capacity:
-        return stage_value(stage, name, value, clock)
-    read_scalar(value, &cell, clock)
-    stage.used = put_cell(stage.start + stage.used, &cell) - stage.start
-    return 0
+cdef inline bint stage_float(Stage* stage, PyObject* value) noexcept:
+    """The short way for most cells. It takes no reference, which would write to the caller's memory."""
+    if type(<object>value) is not float or stage.used + 9 > stage.capacity:
+        return False
+    cdef Scalar cell = Scalar(DOUBLE, 0, PyFloat_AS_DOUBLE(<object>value), NULL, 0)
+    if cell.real != cell.real:
+        return False
+    put_cell(stage.start + stage.used, &cell)
+    stage.used += 9
+    return True
 
 
 cdef int stage_values(Stage* stage, tuple names, tuple values, Clock clock) except -1:
     cdef Py_ssize_t index
     for index in range(len(values)):
-        stage_field(stage, names[index], values[index], clock)
+        if not stage_float(stage, PyTuple_GET_ITEM(values, index)):
+            stage_value(stage, names[index], values[index], clock)
     return 0
 
 
@@ -69,8 +74,8 @@ cdef inline bint is_builtin(value) noexcept:
     return value is None or type(value) is FLOAT64
 
 
-cdef inline bint is_same_name(one, other) except -1:
-    return one is other or (type(one) is str and type(other) is str and one == other)
+cdef inline bint is_same_text(one, other) except -1:
+    return type(one) is str and type(other) is str and one == other
 
 
 cdef bint stage_usual(Stage* stage, tuple names, dict fields, Clock clock) except -1:
@@ -83,10 +88,13 @@ cdef bint stage_usual(Stage* stage, tuple names, dict fields, Clock clock) excep
     cdef PyObject* item = NULL
     with cython.critical_section(fields):
         while count < len(names) and PyDict_Next(fields, &position, &key, &item):
-            name, value = names[count], <object>item
-            if not (is_same_name(name, <object>key) and is_builtin(value)):
+            if key != PyTuple_GET_ITEM(names, count) and not is_same_text(names[count], <object>key):
                 break
-            stage_field(stage, name, value, clock)
+            if not stage_float(stage, item):
+                value = <object>item
+                if not is_builtin(value):
+                    break
+                stage_value(stage, names[count], value, clock)
             count += 1
         if count == len(names) == len(fields):
             return True

@@ -30,7 +30,8 @@ SPOOL_BYTES = 2**30
 CLOSE_TIMEOUT = 60.0
 EXIT_PATIENCE = 10.0
 
-_RIPE_BYTES = 2**21
+_RIPE_BYTES = 2**22
+_STRIDE_BYTES = 2**19
 _MOST_LANES = 32
 _FEWEST_BYTES = 4096
 _MOST_CHECKPOINTS = 8
@@ -73,6 +74,7 @@ class Writer(RowAccumulator):
             self._spool = Spool(Path(spool).absolute(), self._settings.database, int(spool_bytes))
         self._capacity = min(self._max_bytes // 2, self._spool.room) if self._spool else self._max_bytes
         self.ripe_size = min(_RIPE_BYTES, self._capacity // 8)
+        self.stride = _STRIDE_BYTES
         self._wanted = 0
         self._why_closed = ""
         self._warned_at = -math.inf
