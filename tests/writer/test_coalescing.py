@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from iotpool import DataError, PartialCast, PoolClosed, PoolTimeout, RowRecord, SessionPool
+from iotpool.writer import coalescer
 from tests.support.mock_server import wait_for
 from tests.support.sites import START, numbered
 
@@ -17,6 +18,24 @@ def test_calls_that_find_no_free_session_share_a_request(mock):
         list(threads.map(lambda n: pool.insert_record("root.a.d", RowRecord(n, {"v": 1.0})), range(200)))
     assert sum(getattr(insert, "size", 1) for insert in mock.inserts) == 200
     assert len(mock.inserts) < 100
+
+
+def test_after_a_slow_request_its_callers_can_join_those_who_waited(mock, monkeypatch):
+    monkeypatch.setattr(coalescer, "_LONGEST_GATHERING", 60)
+    mock.script(lambda _: time.sleep(3) or 200)
+    with SessionPool(mock.url, pool_size=1) as pool:
+
+        def submit(*times):
+            return [pool._submit_record("root.a.d", RowRecord(n, {"v": 1.0})) for n in times]
+
+        with pool.session():
+            first = submit(1, 2)
+        wait_for(lambda: mock.inserts)
+        waiting = submit(3)
+        wait(first, 60)
+        time.sleep(0.02)
+        wait(waiting + submit(4, 5), 60)
+    assert [insert.size for insert in mock.inserts] == [2, 3]
 
 
 def test_each_caller_gets_its_own_verdict(site):

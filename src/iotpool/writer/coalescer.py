@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
@@ -18,6 +19,8 @@ from iotpool.writer.failures import is_passing
 
 _LINGER = 1.0
 _MOST_CALLS = 8192
+_SLOW = 0.01  # seconds for a request
+_LONGEST_GATHERING = 0.025
 
 
 @dataclass(slots=True)
@@ -34,6 +37,8 @@ class _Lane:
     arrived: threading.Condition
     calls: deque[_Call] = field(default_factory=deque)
     is_running: bool = False
+    awaited: int = 0
+    """The lane wakes when so many calls wait."""
 
 
 class Coalescer:
@@ -49,6 +54,8 @@ class Coalescer:
         self._lock = threading.RLock()
         self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(self._caller.settings.pool_size)]
         self._is_timing = False
+        self.gathering = 0
+        """How many lanes are about to want the sessions that look free."""
 
     def insert(self, target: str, record: RowRecord) -> None:
         future = self.submit(target, record)
@@ -68,7 +75,8 @@ class Coalescer:
         lane = self._lanes[hash(device_of(call.row.origins[0])) % len(self._lanes)]
         with self._lock:
             lane.calls.append(call)
-            lane.arrived.notify()
+            if len(lane.calls) >= lane.awaited:
+                lane.arrived.notify()
             was_running, was_timing, lane.is_running = lane.is_running, self._is_timing, True
             self._is_timing |= was_running
         if not was_running:
@@ -91,14 +99,30 @@ class Coalescer:
                 _fail(self._take(lane, max(deadline, monotonic()) if is_timeout else None), error)
                 continue
             # Only now, so that all who came during the wait go along.
-            calls = self._take(lane)
+            calls, began = self._take(lane), monotonic()
             with closing(session):
                 verdicts = self._send(Inserter(session, self._schema), calls)
-            for call, verdict in zip(calls, verdicts, strict=True):
-                if verdict is None:
-                    call.future.set_result(None)
-                else:
-                    call.future.set_exception(verdict)
+            seconds, expected = monotonic() - began, len(lane.calls) + len(calls)
+            gathers = seconds > _SLOW and expected > 1
+            with self._gathering(lane, expected, seconds) if gathers else nullcontext():
+                for call, verdict in zip(calls, verdicts, strict=True):
+                    if verdict is None:
+                        call.future.set_result(None)
+                    else:
+                        call.future.set_exception(verdict)
+
+    @contextmanager
+    def _gathering(self, lane: _Lane, expected: int, request_seconds: float) -> Iterator[None]:
+        """Those just answered mostly call again at once. Leaving without them costs each a round trip."""
+        with self._lock:
+            lane.awaited = min(expected, _MOST_CALLS)
+            self.gathering += 1
+        yield
+        with self._lock:
+            patience = min(request_seconds / 4, _LONGEST_GATHERING)
+            lane.arrived.wait_for(lambda: len(lane.calls) >= lane.awaited, patience)
+            lane.awaited = 0
+            self.gathering -= 1
 
     def _keep_deadlines(self) -> None:
         """For the calls behind a request that is being retried."""
