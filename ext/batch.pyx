@@ -3,7 +3,7 @@
 from libc.stdint cimport int32_t
 
 from iotpool._core.column cimport Cells, Column, address, is_present
-from iotpool._core.scalar cimport STRING, UNTYPED
+from iotpool._core.scalar cimport INT64, STRING, UNTYPED
 
 import numpy as np
 
@@ -100,6 +100,18 @@ cdef class Batch:
         if kept is not None:
             batch.kept = kept
         return batch
+
+    def has_types(self, dict types not None, Py_ssize_t most_bytes):
+        """Whether each column has the type that this gives its name, no wide integer and no more text."""
+        cdef Column column
+        for name, column in zip(self.names, self.columns):
+            if types.get(name) != column.cells.type:
+                return False
+            if column.cells.type == INT64 and column.has_wide_integer():
+                return False
+            if not column.cells.width and column.text_bytes() > most_bytes:
+                return False
+        return True
 
     def select(self, indexes):
         """Only the columns at these indexes."""

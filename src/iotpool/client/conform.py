@@ -34,6 +34,18 @@ class Conformed:
         return bool(self.new_series)
 
 
+def as_stored(batch: Batch, entry: Entry, frame_limit: int) -> Batch | None:
+    """The short way for one target's batch that has just the series' types. Else None."""
+    series, devices = entry.series, batch.devices
+    if entry.aligned is not None or not batch.has_types(series.types, frame_limit - _ENVELOPE):
+        return None
+    if devices.table is None:
+        return batch
+    if not batch.names or _wrong_category(batch, series):
+        return None
+    return batch.replace(kept=frozenset(batch.names[:1]))
+
+
 def conform(batches: Sequence[Batch], entries: Mapping[str, Entry], frame_limit: int) -> Conformed:
     result = Conformed()
     agreements = _agreed_types(batches) if len(batches) > 1 else {}
@@ -160,7 +172,7 @@ def _without_labels(batch: Batch, series: Series, refusals: list[Refusal]) -> Ba
 
 def _wrong_category(batch: Batch, series: Series) -> DataError | None:
     devices = batch.devices
-    if devices.table is None:
+    if devices.table is None or not (devices.labels or series.tags or series.attributes):
         return None
     existing = {"a tag": series.tags, "an attribute": series.attributes, "a field": series.types}
     for role, names in zip(existing, (devices.tag_names, devices.attribute_names, batch.names), strict=True):

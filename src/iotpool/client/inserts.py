@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 
 from iotpool.client.calls import Caller
-from iotpool.client.conform import Conformed, conform
+from iotpool.client.conform import Conformed, as_stored, conform
 from iotpool.client.founding import founding_rows
 from iotpool.client.inquiry import Inquiry
 from iotpool.client.refusals import Refusal
 from iotpool.client.routing import Router
-from iotpool.client.schema import Schema
+from iotpool.client.schema import Schema, targets_of
 from iotpool.client.sql import execute
 from iotpool.data.batch import Batch
 from iotpool.data.names import sql_name
 from iotpool.protocol.status import NO_DATABASE, SEVERAL_ERRORS, UNCLASSIFIED, WRONG_TYPE, Status
 from iotpool.protocol.structs import TSStatus
-from iotpool.protocol.tablets import Group, encode
+from iotpool.protocol.tablets import Group, encode, is_small
 
 _NOTHING_TO_SEND = Status(TSStatus(200))
 
@@ -32,6 +32,10 @@ class Inserter:
         batches = [
             batch for batch in batches if batch.rows and (batch.names or batch.devices.attribute_names)
         ]
+        targets = targets_of(batches[0]) if len(batches) == 1 else ()
+        entry = self.schema.live(targets[0]) if len(targets) == 1 else None
+        if entry and (ready := as_stored(batches[0], entry, self.caller.server.frame_limit)):
+            return Conformed([ready])
         entries, fresh = self.schema.entries_for(self.caller, batches)
         result = conform(batches, entries, self.caller.server.frame_limit)
         if result.refusals and not fresh:
@@ -47,7 +51,7 @@ class Inserter:
 
     def found(self, prepared: Conformed) -> bool:
         """Make new series with nulls. True if the batches must now be prepared again."""
-        if not (founders := founding_rows(prepared.new_series)):
+        if not (prepared.creates and (founders := founding_rows(prepared.new_series))):
             return False
         for group in self.requests(founders):
             self.send(group)  # What the server refuses now, it will refuse again with the values.
@@ -56,6 +60,8 @@ class Inserter:
 
     def requests(self, batches: Sequence[Batch]) -> Iterator[Group]:
         """Prepared batches as groups for `send`, in order."""
+        if len(batches) == 1 and is_small(batches[0]):
+            return iter([batches])
         caller, link = self.caller, self.caller.cluster.link
         return link.regroup(caller, self.router.requests(batches, link.request_bytes(caller, batches)))
 

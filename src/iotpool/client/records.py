@@ -1,7 +1,6 @@
 """The short way for a lone record into series that are known."""
 
 from functools import lru_cache
-from time import monotonic
 
 from iotpool._core.record import RecordEncoder
 from iotpool.client.schema import Schema, Series
@@ -30,8 +29,8 @@ def encode_record(
         target = (
             table_name(target) if table else tag_order.device(target, tags) if tags else device_path(target)
         )
-        entry = schema.entries.get(target)
-        if entry is None or entry.expires < monotonic() or (attributes and not table):
+        entry = schema.live(target)
+        if entry is None or (attributes and not table):
             return None
         if table:
             labels = [*(tags or {}).items(), *(attributes or {}).items()]

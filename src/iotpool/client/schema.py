@@ -84,6 +84,10 @@ class Schema:
                 if entry := self.entries.get(target):
                     entry.expires = 0
 
+    def live(self, target: str) -> Entry | None:
+        entry = self.entries.get(target)
+        return entry if entry is not None and entry.expires > monotonic() else None
+
     def table(self, caller: Caller, name: str) -> Series:
         """A table as it is now; empty if it is missing."""
         return self._fetch_table(caller, name).series
@@ -219,6 +223,8 @@ def _template_over(path: str, templates: Mapping[str, _Types]) -> _Types:
 
 
 def _unknown_columns(batch: Batch, series: Series) -> list[int]:
+    if all(map(series.types.__contains__, batch.names)):
+        return []
     return [
         index
         for index, name in enumerate(batch.names)

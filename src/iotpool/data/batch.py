@@ -55,8 +55,8 @@ def to_batch(
 
 
 def _field(values: Any, clock: Clock, name: str, rows: int) -> Column:
-    column = to_column(values, clock, name)
-    if len(column) != rows:
+    column = values if type(values) is Column else to_column(values, clock, name)
+    if column.length != rows:
         raise DataError(f"it has {len(column)} values for {rows} times", column=name)
     return column
 
@@ -92,6 +92,8 @@ def _find_devices(
     tags: Mapping[str, _Label], make_key: Callable[[tuple[str | None, ...]], Any]
 ) -> tuple[list[Any], NDArray[np.int32] | None]:
     """The key of each distinct device, and each row's device number if there can be several."""
+    if not tags:
+        return [make_key(())], None
     varying = [label for label in tags.values() if isinstance(label, Column)]
     numbers, first_rows = distinct_rows(varying) if varying else (None, None)
     keys = []

@@ -31,7 +31,7 @@ class PandasFrame(Frame):
         # The public way makes a Series of each column, at ten times the cost.
         quick = getattr(frame, "_iter_column_arrays", None)
         arrays = list(quick()) if quick else [column.array for _, column in frame.items()]
-        return cls([*frame.columns.tolist(), *index.names], len(index), index.nlevels, frame, arrays)
+        return cls([*_labels(frame.columns), *index.names], len(index), index.nlevels, frame, arrays)
 
     def joined(self, others: Sequence["PandasFrame"]) -> "PandasFrame":
         return self.of(pd.concat([part.frame for part in (self, *others)]))
@@ -47,7 +47,8 @@ class PandasFrame(Frame):
         )
 
     def column(self, index: int) -> Any:
-        return _readable(self._array(index))
+        array = self._array(index)
+        return array if type(array) is np.ndarray else _readable(array)
 
     def kind(self, index: int) -> Kind:
         if index >= len(self.arrays) and isinstance(self.frame.index, pd.RangeIndex):
@@ -63,7 +64,8 @@ class PandasFrame(Frame):
         return self.of(frame)
 
     def size(self) -> int:
-        return 8 * self.rows * len(self.labels) + (sum(map(_text_size, self.arrays)) if self.rows else 0)
+        texts = [array for array in self.arrays if array.dtype.kind not in "biufM"] if self.rows else ()
+        return 8 * self.rows * len(self.labels) + sum(map(_text_size, texts))
 
     def _array(self, index: int) -> Any:
         level = index - len(self.arrays)
@@ -76,6 +78,14 @@ class PandasFrame(Frame):
         if isinstance(values, pd.CategoricalIndex) or values.hasnans:
             return values.array.take(codes, allow_fill=True)
         return pd.Categorical.from_codes(codes, values)
+
+
+def _labels(columns: Any) -> Any:
+    if isinstance(columns.dtype, pd.StringDtype) and columns.dtype.storage == "pyarrow":
+        texts = columns.array.__arrow_array__()
+        if not texts.null_count:
+            return texts.to_pylist()  # pandas' own way takes a tenth of a small write
+    return columns.tolist()
 
 
 def _readable(array: Any) -> Any:
@@ -145,7 +155,7 @@ def _kind(array: Any) -> Kind:
 
 def _text_size(array: Any) -> int:
     """What a column takes beyond eight bytes a cell."""
-    if array.dtype.kind in "biufM" or isinstance(array, pd.Categorical):
+    if isinstance(array, pd.Categorical):
         return 0
     if isinstance(array, pd.arrays.ArrowExtensionArray):
         return max(0, int(array.nbytes) - 8 * len(array))

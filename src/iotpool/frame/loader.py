@@ -121,7 +121,7 @@ class Loader:
         self._tally.raise_refusals()
         return durable and not self._dry_run
 
-    def finish(self) -> Report:
+    def _finish(self) -> None:
         if not self._ended:
             self.checkpoint()
             if self._delivery.exposed and self._client.caller.outages != self._outages:
@@ -130,7 +130,6 @@ class Loader:
                     " read twice; durable=True guards against this"
                 )
             self._close()
-        return self.report
 
     def abort(self, error: BaseException | None = None) -> None:
         """Stop at once. ``error`` is told what is stored, in its text and as its ``report``."""
@@ -151,7 +150,7 @@ class Loader:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             if error is None:
-                self.finish()
+                self._finish()
         except BaseException as failure:
             error = failure
             raise

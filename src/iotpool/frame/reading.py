@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -38,11 +37,8 @@ class Reader:
         if layout.target is None or layout.device is not None:
             raise DataError("name the table to write to: a pool with a database writes no device paths")
         name, schema = table_name(layout.target), self._client.schema
-        entry = schema.entries.get(name)
-        fresh = entry is not None and entry.expires > monotonic()
-        return assign_roles(
-            frame, layout, entry.series if entry and fresh else schema.table(self._client.caller, name)
-        )
+        entry = schema.live(name)
+        return assign_roles(frame, layout, entry.series if entry else schema.table(self._client.caller, name))
 
     def read(self, frame: Frame, layout: Layout) -> list[Part]:
         roles = self.roles(frame, layout)

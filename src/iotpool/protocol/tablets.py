@@ -11,6 +11,7 @@ from iotpool.data.names import tree_node
 REQUEST_BYTES = 2**21
 # A cluster's answer to a table tablet can name a host for each row, and must fit in a frame too.
 _ADVICE_BYTES = 128
+_FEW_CELLS, _FEW_BYTES = 2000, 2**15
 
 Group = Sequence[Batch]
 """What one request carries: one table batch, or tree batches of equal alignment."""
@@ -47,6 +48,12 @@ def pack(batches: Iterable[Batch], limit: int, size: int = REQUEST_BYTES) -> Ite
             room -= cost
     if group:
         yield group
+
+
+def is_small(batch: Batch) -> bool:
+    """Whether it is one tablet, and too small to cut, route or time a link for."""
+    is_one = batch.devices.table is not None or len(batch.runs) == 1
+    return is_one and 0 < batch.rows * len(batch.names) < _FEW_CELLS and batch.rows * row_bytes(batch) < _FEW_BYTES
 
 
 def row_bytes(batch: Batch) -> int:
