@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
+from iotpool._core.column cimport Cells, count_present, is_present
+
 
 cdef struct Run:
     int64_t device, start, stop  # start and stop are positions, not rows
@@ -32,3 +34,14 @@ cdef class Batch:
 
 cdef inline Py_ssize_t row_at(const Rows* rows, Py_ssize_t position) noexcept nogil:
     return position if rows.order == NULL else rows.order[position]
+
+
+cdef inline Py_ssize_t count_values(const Cells* cells, const Rows* rows, const Run* run) noexcept nogil:
+    cdef Py_ssize_t position, count = 0
+    if cells.validity == NULL:
+        return run.stop - run.start
+    if rows.order == NULL:
+        return count_present(cells, run.start, run.stop)
+    for position in range(run.start, run.stop):
+        count += is_present(cells, rows.order[position])
+    return count

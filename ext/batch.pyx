@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int32_t
 
-from iotpool._core.column cimport Cells, Column, address, is_present
+from iotpool._core.column cimport Column, address
 from iotpool._core.scalar cimport INT64, STRING, UNTYPED
 
 import numpy as np
@@ -179,12 +179,3 @@ cdef class Batch:
                 for index in range(self.view.run_count):
                     total += count_values(&column.cells, &self.view, &self.view.runs[index])
         return total
-
-
-cdef Py_ssize_t count_values(const Cells* cells, const Rows* rows, const Run* run) noexcept nogil:
-    cdef Py_ssize_t position, count = 0
-    if cells.validity == NULL:
-        return run.stop - run.start
-    for position in range(run.start, run.stop):
-        count += is_present(cells, row_at(rows, position))
-    return count

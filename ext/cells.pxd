@@ -3,7 +3,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from iotpool._core.batch cimport Rows, Run, row_at
+from iotpool._core.batch cimport Rows, Run, count_values, row_at
 from iotpool._core.buffer cimport (
     copy_big_endian32,
     copy_big_endian64,
@@ -23,14 +23,15 @@ cdef struct Extent:
 cdef inline Extent measure_field(const Cells* cells, const Rows* rows, Py_ssize_t count) noexcept nogil:
     cdef Extent extent = Extent(count * (cells.width or 4), 0)
     cdef Py_ssize_t index, position, row, size = 0
-    if cells.width and cells.validity == NULL:
+    if cells.width:
+        extent.nulls = count
+        for index in range(rows.run_count):
+            extent.nulls -= count_values(cells, rows, &rows.runs[index])
         return extent
     for index in range(rows.run_count):
         for position in range(rows.runs[index].start, rows.runs[index].stop):
             row = row_at(rows, position)
-            if cells.width:
-                extent.nulls += not is_present(cells, row)
-            elif is_present(cells, row):
+            if is_present(cells, row):
                 cell_text(cells, row, &size)
                 extent.size += size
             else:
@@ -82,23 +83,47 @@ cdef inline uint8_t* put_dense(uint8_t* out, Cells cells, Rows rows, Run run) no
     return out
 
 
+cdef inline uint8_t* put_sparse(
+    uint8_t* out, Cells cells, Rows rows, uint8_t* bitmap, size_t width
+) noexcept nogil:
+    """``width`` may be a constant, so that the loop is compiled for it."""
+    cdef Py_ssize_t index, position, row
+    cdef size_t slot = 0
+    cdef unsigned int nulls = 0
+    cdef bint present
+    cdef Run run
+    for index in range(rows.run_count):
+        run = rows.runs[index]
+        for position in range(run.start, run.stop):
+            row = row_at(&rows, position)
+            present = is_present(&cells, row)
+            out = put_cell(out, cells.values + row * cells.stride, width, present)
+            nulls, slot = nulls >> 1 | (not present) << 7, slot + 1
+            if not slot & 7:
+                bitmap[(slot >> 3) - 1] = nulls
+    bitmap[slot >> 3] = nulls >> (8 - (slot & 7))
+    return out
+
+
 cdef inline uint8_t* put_field_cells(uint8_t* out, Cells cells, Rows rows, uint8_t* bitmap) noexcept nogil:
     """``bitmap`` is zeroed, or NULL where these rows have no null."""
     cdef Py_ssize_t index, position, row, size = 0, slot = 0
     cdef const uint8_t* data
     cdef bint present
     cdef Run run
+    if bitmap != NULL and cells.width == 8:
+        return put_sparse(out, cells, rows, bitmap, 8)
+    if bitmap != NULL and cells.width:
+        return put_sparse(out, cells, rows, bitmap, cells.width)
     for index in range(rows.run_count):
         run = rows.runs[index]
-        if cells.width and bitmap == NULL:
+        if cells.width:
             out = put_dense(out, cells, rows, run)
             continue
         for position in range(run.start, run.stop):
             row = row_at(&rows, position)
             present = is_present(&cells, row)
-            if cells.width:
-                out = put_cell(out, cells.values + row * cells.stride, cells.width, present)
-            elif present:
+            if present:
                 data = cell_text(&cells, row, &size)
                 out = put_sized(out, data, size)
             else:

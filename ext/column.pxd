@@ -1,7 +1,11 @@
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
 from iotpool._core.scalar cimport DOUBLE, FLOAT, Scalar, type_width
+
+
+cdef extern from *:
+    int count_bits "__builtin_popcountll"(unsigned long long bits) nogil
 
 
 cdef enum:
@@ -40,6 +44,19 @@ cdef object new_values(int type, Py_ssize_t length)
 cdef inline bint is_present(const Cells* cells, Py_ssize_t row) noexcept nogil:
     cdef size_t bit = cells.first_bit + row
     return cells.validity == NULL or (cells.validity[bit >> 3] >> (bit & 7)) & 1
+
+
+cdef inline Py_ssize_t count_present(const Cells* cells, Py_ssize_t row, Py_ssize_t stop) noexcept nogil:
+    """For cells that have a bitmap."""
+    cdef Py_ssize_t count = 0
+    cdef uint64_t bits = 0
+    while row < stop:
+        if (cells.first_bit + row) & 7 == 0 and row + 64 <= stop:
+            memcpy(&bits, cells.validity + ((cells.first_bit + row) >> 3), 8)
+            count, row = count + count_bits(bits), row + 64
+        else:
+            count, row = count + is_present(cells, row), row + 1
+    return count
 
 
 cdef inline const uint8_t* cell_text(const Cells* cells, Py_ssize_t row, Py_ssize_t* size) noexcept nogil:

@@ -1,7 +1,7 @@
 """A typed, immutable column over memory that is laid out as Arrow or NumPy keeps it."""
 
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t
 
 from iotpool._core.scalar cimport (
     BLOB,
@@ -21,10 +21,6 @@ from iotpool.errors import DataError
 ctypedef fused offset:
     int32_t
     int64_t
-
-
-cdef extern from *:
-    int count_bits "__builtin_popcountll"(unsigned long long bits) nogil
 
 
 cdef struct Span:
@@ -75,20 +71,6 @@ cdef object new_values(int type, Py_ssize_t length):
     if is_real(type):
         return np.zeros(length, np.float64 if type == DOUBLE else np.float32)
     return np.zeros(length, np.int64 if type_width(type) == 8 else np.int32)
-
-
-cdef Py_ssize_t count_nulls(const Cells* cells, Py_ssize_t length) noexcept nogil:
-    cdef Py_ssize_t row = 0, present = 0
-    cdef uint64_t bits = 0
-    while row < length:
-        if (cells.first_bit + row) & 7 == 0 and row + 64 <= length:
-            memcpy(&bits, cells.validity + ((cells.first_bit + row) >> 3), 8)
-            present += count_bits(bits)
-            row += 64
-        else:
-            present += is_present(cells, row)
-            row += 1
-    return length - present
 
 
 cdef inline bint is_nan(const Cells* cells, Py_ssize_t row) noexcept nogil:
@@ -318,6 +300,6 @@ cdef class Column:
 
 cdef void settle_nulls(Column column) noexcept:
     if column.cells.validity != NULL:
-        column.null_count = count_nulls(&column.cells, column.length)
+        column.null_count = column.length - count_present(&column.cells, 0, column.length)
     if column.null_count == 0:
         column.validity, column.cells.validity = None, NULL
