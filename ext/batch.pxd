@@ -3,6 +3,14 @@ from libc.stdint cimport int64_t, uint32_t
 from iotpool._core.column cimport Cells, count_present, is_present
 
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) nogil
+
+
+cdef enum:
+    AHEAD = 32
+
+
 cdef struct Run:
     int64_t device, start, stop  # start and stop are positions, not rows
 
@@ -34,6 +42,14 @@ cdef class Batch:
 
 cdef inline Py_ssize_t row_at(const Rows* rows, Py_ssize_t position) noexcept nogil:
     return position if rows.order == NULL else rows.order[position]
+
+
+cdef inline void look_ahead(
+    const Cells* cells, const Rows* rows, Py_ssize_t position, Py_ssize_t stop
+) noexcept nogil:
+    """Asks early for a later cell of fixed width: a device's rows may lie far apart."""
+    if rows.order != NULL and position + AHEAD < stop:
+        prefetch(cells.values + rows.order[position + AHEAD] * cells.stride)
 
 
 cdef inline Py_ssize_t count_values(const Cells* cells, const Rows* rows, const Run* run) noexcept nogil:

@@ -3,7 +3,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from iotpool._core.batch cimport Rows, Run, count_values, row_at
+from iotpool._core.batch cimport Rows, Run, count_values, look_ahead, row_at
 from iotpool._core.buffer cimport (
     copy_big_endian32,
     copy_big_endian64,
@@ -79,6 +79,7 @@ cdef inline uint8_t* put_dense(uint8_t* out, Cells cells, Rows rows, Run run) no
             copy_big_endian32(out, cells.values + run.start * 4, count)
         return out + count * cells.width
     for position in range(run.start, run.stop):
+        look_ahead(&cells, &rows, position, run.stop)
         out = put_cell(out, cells.values + row_at(&rows, position) * cells.stride, cells.width, True)
     return out
 
@@ -97,6 +98,7 @@ cdef inline uint8_t* put_sparse(
         for position in range(run.start, run.stop):
             row = row_at(&rows, position)
             present = is_present(&cells, row)
+            look_ahead(&cells, &rows, position, run.stop)
             out = put_cell(out, cells.values + row * cells.stride, width, present)
             nulls, slot = nulls >> 1 | (not present) << 7, slot + 1
             if not slot & 7:

@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, uint64_t
 from libc.stdlib cimport free, qsort
 from libc.string cimport memcpy, memset
 
-from iotpool._core.batch cimport Batch, row_at
+from iotpool._core.batch cimport Batch, look_ahead, row_at
 from iotpool._core.buffer cimport put_int32
 from iotpool._core.column cimport Column, address, cell_text, is_present
 from iotpool._core.scalar cimport FLOAT, INT64, is_real
@@ -49,10 +49,12 @@ cdef inline Py_ssize_t take_fixed(
     if cells.validity == NULL:
         memset(present, 1, count)
         for index in range(count):
+            look_ahead(&cells, &rows, start + index, start + count)
             words[index] = fixed_word(&cells, row_at(&rows, start + index), width)
         return count
     for index in range(count):
         row = row_at(&rows, start + index)
+        look_ahead(&cells, &rows, start + index, start + count)
         words[taken] = fixed_word(&cells, row, width)
         present[index] = is_filled = is_present(&cells, row)
         taken += is_filled
