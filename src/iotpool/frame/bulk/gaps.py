@@ -38,20 +38,21 @@ def leaves_gaps(client: Client, batches: Sequence[Batch]) -> str | None:
 
 
 def _in_tree(client: Client, device: Batch) -> tuple[Sequence[int], _Columns]:
-    columns = _first_rows(client, device, sql_path(device.device_keys()[0]), "time", {})
+    columns = _first_rows(client, device, f"* FROM {sql_path(device.device_keys()[0])}", "time", {})
     return columns.pop("Time", ()), {split_series(series)[1]: cells for series, cells in columns.items()}
 
 
 def _in_table(client: Client, device: Batch) -> tuple[Sequence[int], _Columns]:
     table = str(device.devices.table)
     entry = client.schema.entries.get(table)
-    if entry is None or not entry.series.types:
+    full = {name for name, column in zip(device.names, device.columns, strict=True) if not column.null_count}
+    if entry is None or not (names := [name for name in entry.series.types if name not in full]):
         return (), {}
     given = dict(zip(device.devices.tag_names, device.device_keys()[0], strict=True))
     tags = {tag: given.get(tag) for tag in entry.series.tags}
-    columns = _first_rows(client, device, sql_name(table), sql_name(entry.series.time), tags)
-    fields = {name: cells for name, cells in columns.items() if name in entry.series.types}
-    return columns.get(entry.series.time, ()), fields
+    source = f"{', '.join(map(sql_name, [entry.series.time, *names]))} FROM {sql_name(table)}"
+    columns = _first_rows(client, device, source, sql_name(entry.series.time), tags)
+    return columns.pop(entry.series.time, ()), columns
 
 
 def _first_rows(
@@ -61,7 +62,7 @@ def _first_rows(
     first, last = device.spans()[0].tolist()
     tests = [f"{sql_name(tag)} {'IS NULL' if value is None else '= ?'}" for tag, value in tags.items()]
     tests.append(f"{time} >= {first} AND {time} <= {last}")
-    sql = f"SELECT * FROM {source} WHERE {' AND '.join(tests)} LIMIT {_CELLS // len(device.names) + 1}"
+    sql = f"SELECT {source} WHERE {' AND '.join(tests)} LIMIT {_CELLS // len(device.names) + 1}"
     values = [value for value in tags.values() if value is not None]
     with query(client.caller, sql, values, resend=True) as result:
         return dict(zip(result.columns, zip(*result.rows(ticks=True), strict=True), strict=False))
