@@ -1,11 +1,8 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
+from iotpool._core.bits cimport count_bits
 from iotpool._core.scalar cimport DOUBLE, FLOAT, Scalar, type_width
-
-
-cdef extern from *:
-    int count_bits "__builtin_popcountll"(unsigned long long bits) nogil
 
 
 cdef enum:

@@ -7,7 +7,9 @@ The result does not depend on the decimal mark, which only the whole file can se
 
 from libc.math cimport INFINITY
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcmp
+from libc.string cimport memcmp, memcpy
+
+from iotpool._core.bits cimport leading_zeros
 
 import numpy as np
 
@@ -37,6 +39,8 @@ cdef enum:
     MAX_DIGITS = 19     # So many always fit 64 bits.
     MAX_POWER = 22      # The largest power of ten that a double holds exactly.
     OTHER_GROUP = 1     # Stands for a space or an apostrophe between thousands.
+    NO_MARK = -1
+    TWO_MARKS = -2
 
 cdef uint64_t EXACT = 1ULL << 53
 cdef double[MAX_POWER + 1] POWERS = [float(10 ** <object>power) for power in range(MAX_POWER + 1)]
@@ -216,30 +220,62 @@ cdef Kind read_cell(const uint8_t* at, const uint8_t* end, Numeral* n, Value* va
     return POINT if mark == b"." else COMMA
 
 
-cdef inline Kind read_plain(const uint8_t* at, const uint8_t* end, Numeral* n, Value* value) noexcept nogil:
-    """As `read_cell`, but quicker, for nearly every number: a sign, up to 15 digits, a mark. Else WORD."""
-    cdef uint64_t mantissa = 0
-    cdef const uint8_t* mark = NULL
-    n.negative = at < end and at[0] == b"-"
-    at += n.negative
+cdef inline uint64_t eight_digits(uint64_t digits) noexcept nogil:
+    """The number whose digits are these bytes, the lowest byte first."""
+    digits = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FFULL
+    digits = (digits * 100 + (digits >> 16)) & 0x0000FFFF0000FFFFULL
+    return (digits * 10000 + (digits >> 32)) & 0xFFFFFFFFULL
+
+
+cdef inline int read_eight(const uint8_t* end, int count, uint64_t* number) noexcept nogil:
+    """Reads the 1 to 8 bytes before ``end`` at once, and touches all 8.
+
+    Returns how many follow the one that is no digit; NO_MARK if there is none, and TWO_MARKS for more.
+    """
+    cdef uint64_t digits = 0, others, mark
+    memcpy(&digits, end - 8, 8)
+    digits = (digits ^ 0x3030303030303030ULL) & (~0ULL << (64 - 8 * count))
+    others = ((digits & 0x7F7F7F7F7F7F7F7FULL) + 0x7676767676767676ULL | digits) & 0x8080808080808080ULL
+    if others & (others - 1):
+        return TWO_MARKS
+    if others:
+        mark = others >> 7
+        digits = (digits & (mark - 1)) << 8 | digits & -(mark << 8)
+    number[0] = eight_digits(digits)
+    return leading_zeros(others) >> 3 if others else NO_MARK
+
+
+cdef inline Kind read_plain(const uint8_t* at, const uint8_t* end, Value* value) noexcept nogil:
+    """The kind and value of nearly every number, quickly: a sign, up to 15 digits, a mark. Else WORD.
+
+    The 16 bytes before ``end`` must be readable.
+    """
+    cdef uint64_t mantissa = 0, high = 0
+    cdef int decimals, high_decimals
+    if at == end:
+        return WORD
+    cdef uint64_t negative = at[0] == b"-"
+    at += negative
     if not is_digit(at, end) or end - at > 15:
         return WORD
-    cdef const uint8_t* start = at
-    while at < end:
-        if <uint8_t>(at[0] - 48) < 10:
-            mantissa = mantissa * 10 + (at[0] - 48)
-        elif mark == NULL and (at[0] == b"." or at[0] == b","):
-            mark = at
-        else:
-            return WORD
-        at += 1
-    if mark == NULL:
-        value.whole = -<int64_t>mantissa if n.negative else <int64_t>mantissa
-        return WORD if start[0] == b"0" and end - start > 1 else INTEGER
-    n.mantissa = mantissa
-    n.decimals = end - mark - 1
-    # No branches: whether a reading ends in a zero, and so has fewer decimals, cannot be predicted.
-    cdef bint may_group = (n.decimals == 3) & (mark - start <= 3) & (start[0] != b"0")
+    decimals = read_eight(end, min(end - at, 8), &mantissa)
+    if end - at > 8:
+        high_decimals = read_eight(end - 8, end - at - 8, &high)
+        mantissa += high * (100_000_000 if decimals == NO_MARK else 10_000_000)
+        if high_decimals != NO_MARK:
+            decimals = 8 + high_decimals if decimals == NO_MARK and high_decimals >= 0 else TWO_MARKS
+    if decimals == NO_MARK:
+        value.whole = (mantissa ^ -negative) + negative
+        return WORD if at[0] == b"0" and end - at > 1 else INTEGER
+    if decimals == TWO_MARKS:
+        return WORD
+    cdef const uint8_t* mark = end - decimals - 1
+    if mark[0] != b"." and mark[0] != b",":
+        return WORD
+    # No branches: neither a reading's sign nor whether it ends in a zero can be predicted.
+    value.real = <int64_t>mantissa / POWERS[decimals]
+    value.whole |= negative << 63
+    cdef bint may_group = (decimals == 3) & (mark - at <= 3) & (at[0] != b"0")
     return <Kind>(<int>POINT + (mark[0] == b",") + may_group * (<int>POINT_OR_GROUP - <int>POINT))
 
 
@@ -279,6 +315,26 @@ cdef uint8_t* put_numeral(uint8_t* out, const uint8_t* at, const uint8_t* end, N
     return out + 6
 
 
+cdef Kind read_any(const uint8_t* at, const uint8_t* end, Value* value, uint8_t** long_text) noexcept nogil:
+    """A double that needs a closer look gets no value, and is added to ``long_text``."""
+    cdef Numeral n = Numeral(0, 0, 0, 0, False)
+    value.whole = 0
+    cdef Kind kind = read_cell(at, end, &n, value)
+    cdef int power = n.exponent - n.decimals
+    if kind < HUGE or n.digits < 0:
+        return kind
+    if n.digits <= MAX_DIGITS and n.mantissa <= EXACT and -MAX_POWER <= power <= MAX_POWER:
+        # Both operands are exact, so the one rounding gives the nearest double.
+        value.real = <int64_t>n.mantissa
+        value.real = value.real / POWERS[-power] if power < 0 else value.real * POWERS[power]
+        value.real = -value.real if n.negative else value.real
+    elif n.digits and not -323 <= n.digits + power <= 309 or not -9999 <= power <= 9999:
+        return WORD
+    else:
+        long_text[0] = put_numeral(long_text[0], at, end, &n)
+    return kind
+
+
 def scan(const int32_t[::1] offsets, const uint8_t[::1] text):
     """Reads the cells of an Arrow string array, given its offsets and bytes.
 
@@ -296,30 +352,22 @@ def scan(const int32_t[::1] offsets, const uint8_t[::1] text):
     cdef int32_t[:, ::1] long_at = long_index
     cdef uint8_t* out = &long_bytes[0]
     cdef const uint8_t* first = &text[0]
-    cdef Numeral n
-    cdef Value value
+    cdef const uint8_t* at
+    cdef const uint8_t* end
+    cdef uint8_t* before
+    cdef Value value, other
     cdef Kind kind
-    cdef int power
+    value.whole = 0
     long_at[1, 0] = 0
     with nogil:
         for row in range(count):
-            n = Numeral(0, 0, 0, 0, False)
-            value.whole = 0
-            kind = read_plain(first + offsets[row], first + offsets[row + 1], &n, &value)
+            at, end = first + offsets[row], first + offsets[row + 1]
+            kind = read_plain(at, end, &value) if end - first >= 16 else WORD
             if kind == WORD:
-                n.negative = False
-                kind = read_cell(first + offsets[row], first + offsets[row + 1], &n, &value)
-            if kind >= HUGE and n.digits >= 0:
-                power = n.exponent - n.decimals
-                if n.digits <= MAX_DIGITS and n.mantissa <= EXACT and -MAX_POWER <= power <= MAX_POWER:
-                    # Both operands are exact, so the one rounding gives the nearest double.
-                    value.real = <int64_t>n.mantissa
-                    value.real = value.real / POWERS[-power] if power < 0 else value.real * POWERS[power]
-                    value.real = -value.real if n.negative else value.real
-                elif n.digits and not -323 <= n.digits + power <= 309 or not -9999 <= power <= 9999:
-                    kind = WORD
-                else:
-                    out = put_numeral(out, first + offsets[row], first + offsets[row + 1], &n)
+                before = out
+                kind = read_any(at, end, &other, &out)
+                value = other
+                if out != before:
                     long_at[0, long_count] = row
                     long_count += 1
                     long_at[1, long_count] = out - &long_bytes[0]

@@ -3,9 +3,10 @@
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memmove
 
+from iotpool._core.bits cimport leading_zeros
 from iotpool._core.buffer cimport put_byte, put_int64, put_raw
 from iotpool._core.column cimport Cells, Column, address, cell_text
-from iotpool._core.tsfile_bytes cimport MAX_UVAR, leading_zeros, put_str, put_uvar
+from iotpool._core.tsfile_bytes cimport MAX_UVAR, put_str, put_uvar
 from iotpool._core.tsfile_encodings cimport TS_2DIFF, encoding_of
 from iotpool._core.tsfile_lz4 cimport block_bound, compress, put_block
 from iotpool._core.tsfile_pages cimport Chunk, Page, Pages

@@ -6,11 +6,6 @@ from libc.stdlib cimport realloc
 from iotpool._core.buffer cimport put_byte, put_int64, put_text
 
 
-cdef extern from *:
-    int leading_zeros "__builtin_clzll"(unsigned long long value) nogil
-    int trailing_zeros "__builtin_ctzll"(unsigned long long value) nogil
-
-
 cdef enum:
     MAX_UVAR = 5  # every count and size in a file fits 32 bits
 

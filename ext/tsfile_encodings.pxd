@@ -4,19 +4,10 @@
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
+from iotpool._core.bits cimport leading_zeros, trailing_zeros
 from iotpool._core.buffer cimport put_byte, put_int32, put_int64
 from iotpool._core.scalar cimport BOOLEAN, DOUBLE, FLOAT, is_real, type_width
-from iotpool._core.tsfile_bytes cimport (
-    MAX_UVAR,
-    Bits,
-    end_bits,
-    leading_zeros,
-    put_bits,
-    put_few_bits,
-    put_str,
-    put_uvar,
-    trailing_zeros,
-)
+from iotpool._core.tsfile_bytes cimport MAX_UVAR, Bits, end_bits, put_bits, put_few_bits, put_str, put_uvar
 
 
 cdef enum:

@@ -224,3 +224,10 @@ def test_doubles_are_those_that_python_reads(numbers):
         cells = Cells.scan(pa.array([number.replace(".", mark) for number in numbers]))
         values = cells.reals(Notation(mark)).array.to_pylist()
         assert [value.hex() for value in values] == [float(number).hex() for number in numbers]
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(st.from_regex(r"-?[0-9]{1,15}[.,:/ é]?[0-9]{0,9}[.,]?", fullmatch=True))
+def test_a_cell_is_read_alike_with_and_without_text_before_it(cell):
+    alone, later = (Cells.scan(pa.array([before, cell])) for before in ("", "9.-" * 6))
+    assert (alone.kinds[1], alone.values[1]) == (later.kinds[1], later.values[1])

@@ -11,7 +11,7 @@ from iotpool.protocol.tsfile import TsFile
 
 _METHOD, _VERSION = "pipeTransfer", 1
 _PIECE, _SEAL, _SEAL_WITH_OPTIONS, _HANDSHAKE = 4, 5, 9, 51
-_PIECE_BYTES = 2**21
+_PIECE_BYTES = 2**19  # Java gives a larger array a region of its own, which sets off its collector.
 
 
 def _sized(text: str) -> bytes:
