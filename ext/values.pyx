@@ -128,7 +128,7 @@ def is_null(value):
     """Whether a value is one of the spellings of "missing"."""
     if isinstance(value, Decimal):
         return value.is_nan()
-    if isinstance(value, (float, np.floating, np.datetime64)) or PyDateTime_Check(value):
+    if isinstance(value, (float, np.floating, np.datetime64, np.timedelta64)) or PyDateTime_Check(value):
         return bool(value != value)
     return value is None or is_missing(value)
 

@@ -34,12 +34,11 @@ class Conformed:
         return bool(self.new_series)
 
 
-def as_stored(batch: Batch, entry: Entry, frame_limit: int) -> Batch | None:
-    """The short way for one target's batch that has just the series' types. Else None."""
-    series, devices = entry.series, batch.devices
-    if entry.aligned is not None or not batch.has_types(series.types, frame_limit - _ENVELOPE):
+def as_stored(batch: Batch, series: Series, frame_limit: int) -> Batch | None:
+    """The short way for a batch that has just the types of its targets' series. Else None."""
+    if not batch.has_types(series.types, frame_limit - _ENVELOPE):
         return None
-    if devices.table is None:
+    if batch.devices.table is None:
         return batch
     if not batch.names or _wrong_category(batch, series):
         return None

@@ -32,9 +32,8 @@ class Inserter:
         batches = [
             batch for batch in batches if batch.rows and (batch.names or batch.devices.attribute_names)
         ]
-        targets = targets_of(batches[0]) if len(batches) == 1 else ()
-        entry = self.schema.live(targets[0]) if len(targets) == 1 else None
-        if entry and (ready := as_stored(batches[0], entry, self.caller.server.frame_limit)):
+        series = self.schema.shared(targets_of(batches[0])) if len(batches) == 1 else None
+        if series and (ready := as_stored(batches[0], series, self.caller.server.frame_limit)):
             return Conformed([ready])
         entries, fresh = self.schema.entries_for(self.caller, batches)
         result = conform(batches, entries, self.caller.server.frame_limit)

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from iotpool.client.calls import Caller
 from iotpool.client.result import Row
@@ -46,12 +47,18 @@ def find_series(caller: Caller, paths: Sequence[str], names: Sequence[str]) -> F
 def find_templates(caller: Caller) -> Found:
     """For each path on which a device template is set, the fields that devices at or below it will get."""
     found: Found = {}
-    for (name,) in _listing(caller, "SHOW DEVICE TEMPLATES"):
-        if paths := _listing(caller, f"SHOW PATHS SET DEVICE TEMPLATE {backquote(name)}"):
-            nodes = _listing(caller, f"SHOW NODES IN DEVICE TEMPLATE {backquote(name)}")
-            fields = {split_path(node)[0]: type_name for node, type_name, *_ in nodes}
-            found.update({path: fields for (path,) in paths})
+    for name, paths in templates_in_use(partial(_listing, caller)):
+        nodes = _listing(caller, f"SHOW NODES IN DEVICE TEMPLATE {backquote(name)}")
+        fields = {split_path(node)[0]: type_name for node, type_name, *_ in nodes}
+        found.update(dict.fromkeys(paths, fields))
     return found
+
+
+def templates_in_use(ask: Callable[[str], Iterable[Row]]) -> Iterator[tuple[str, list[str]]]:
+    """The name of each device template that is set somewhere, and those paths."""
+    for (name,) in list(ask("SHOW DEVICE TEMPLATES")):
+        if paths := [path for (path,) in ask(f"SHOW PATHS SET DEVICE TEMPLATE {backquote(name)}")]:
+            yield name, paths
 
 
 def families(paths: Iterable[str]) -> Iterator[tuple[str, list[str]]]:

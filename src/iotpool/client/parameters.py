@@ -4,9 +4,7 @@ The server's own prepared statements exist only in the table dialect of recent v
 Both dialects escape a quote by doubling it, and give a backslash no meaning.
 """
 
-import math
 import re
-import sys
 from collections.abc import Mapping, Sequence, Set, Sized
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from iotpool._core.values import is_null
 from iotpool.data.time import Clock
 from iotpool.errors import DataError
 
@@ -60,7 +59,7 @@ def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: Clock) ->
 
 def _literal(value: Any, clock: Clock, cast_dates: bool) -> str:
     """Subclasses, such as enums, are spelled by their base type, whatever their own text is."""
-    if _is_null(value):
+    if is_null(value):
         return "null"
     if isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] == "D":
         value = value.item()
@@ -91,16 +90,6 @@ def _literal(value: Any, clock: Clock, cast_dates: bool) -> str:
                 raise DataError("SQL has no empty list")
             return f"({', '.join(_literal(item, clock, cast_dates) for item in value)})"
     raise DataError(f"a {type(value).__name__} has no literal; pass text, a number, bytes, a date or a time")
-
-
-def _is_null(value: Any) -> bool:
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return bool(np.isnat(value))
-    if isinstance(value, float | np.floating):
-        return math.isnan(value)
-    pandas = sys.modules.get("pandas")  # Another thread may have only begun to import it.
-    nulls = (None, np.ma.masked, getattr(pandas, "NA", None), getattr(pandas, "NaT", None))
-    return any(value is null for null in nulls)
 
 
 def _text(value: str) -> str:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from time import monotonic
 
-import numpy as np
-
 from iotpool.client.calls import Caller
 from iotpool.client.lookup import describe_table, find_series, find_templates
 from iotpool.data.batch import Batch, Column
@@ -88,6 +86,15 @@ class Schema:
         entry = self.entries.get(target)
         return entry if entry is not None and entry.expires > monotonic() else None
 
+    def shared(self, targets: Sequence[str]) -> Series | None:
+        """What these targets hold, if that is known to be the same and none has refused an alignment."""
+        now = monotonic()
+        found = {
+            entry.series if entry and entry.expires > now and entry.aligned is None else None
+            for entry in map(self.entries.get, targets)
+        }
+        return found.pop() if len(found) == 1 else None
+
     def table(self, caller: Caller, name: str) -> Series:
         """A table as it is now; empty if it is missing."""
         return self._fetch_table(caller, name).series
@@ -142,19 +149,18 @@ class Schema:
     def learn(self, batches: Iterable[Batch]) -> None:
         """Note the series that a successful insert has just made."""
         for batch in batches:
-            unknown: dict[Series, list[int]] = {}
-            counts = None
-            for run, target in enumerate(targets_of(batch)):
-                if (entry := self.entries.get(target)) is None:
-                    continue
-                old = entry.series
-                if (indexes := unknown.get(old)) is None:
-                    indexes = unknown[old] = _unknown_columns(batch, old)
-                if indexes and batch.devices.table is not None:
-                    entry.expires = 0  # asking is cheap, and also tells the order of the tags
-                elif indexes:
-                    counts = batch.value_counts() if counts is None else counts
-                    made = np.compress(counts[run, indexes] > 0, indexes).tolist()
+            entries = list(map(self.entries.get, targets_of(batch)))
+            # Another thread may change an entry meanwhile.
+            olds = [entry.series if entry else None for entry in entries]
+            unknown = {old: _unknown_columns(batch, old) for old in set(olds) if old}
+            if not any(unknown.values()):
+                continue
+            if batch.devices.table is not None:
+                self.forget([batch])  # asking is cheap, and also tells the order of the tags
+                continue
+            for entry, old, counts in zip(entries, olds, batch.value_counts().tolist(), strict=True):
+                if entry and old and unknown[old]:
+                    made = [index for index in unknown[old] if counts[index]]
                     new = [(batch.names[index], batch.columns[index].type) for index in made]
                     entry.series = _series((*old.types.items(), *new))
 
@@ -179,8 +185,8 @@ class Schema:
             fetched[path] = series = _series_of(tuple(fields.items()))
             # Rows that differ in their fields must not make each other's series unknown again.
             if (old := self.entries.get(path)) and old.expires > now:
-                others = [item for item in old.series.types.items() if item[0] not in asked]
-                if others := [item for item in others if item[0] not in fields]:
+                known = old.series.types.items()
+                if others := [item for item in known if item[0] not in asked and item[0] not in fields]:
                     expiries[path] = old.expires
                     fetched[path] = _series(tuple(sorted([*series.types.items(), *others])))
         is_growing = any(not fields.keys() >= asked for fields in found.values())

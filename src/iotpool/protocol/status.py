@@ -9,6 +9,7 @@ from iotpool.protocol.address import Address
 
 UNCLASSIFIED = 301
 SEVERAL_ERRORS = 302
+INTERNAL_ERROR = 305
 NO_DATABASE = 500
 WRONG_TYPE = 507
 EXPIRED = 607

@@ -52,8 +52,9 @@ def pack(batches: Iterable[Batch], limit: int, size: int = REQUEST_BYTES) -> Ite
 
 def is_small(batch: Batch) -> bool:
     """Whether it is one tablet, and too small to cut, route or time a link for."""
-    is_one = batch.devices.table is not None or len(batch.runs) == 1
-    return is_one and 0 < batch.rows * len(batch.names) < _FEW_CELLS and batch.rows * row_bytes(batch) < _FEW_BYTES
+    if batch.devices.table is None and len(batch.runs) > 1:
+        return False
+    return 0 < batch.rows * len(batch.names) < _FEW_CELLS and batch.rows * row_bytes(batch) < _FEW_BYTES
 
 
 def row_bytes(batch: Batch) -> int:

@@ -12,10 +12,11 @@ from iotpool.client.inserts import Inserter
 from iotpool.data.accumulate import RowLog, Sheets
 from iotpool.data.batch import Batch
 from iotpool.errors import AuthError, DataError, PoolClosed
+from iotpool.protocol.status import INTERNAL_ERROR, SEVERAL_ERRORS, UNCLASSIFIED
 from iotpool.writer.failures import Fault, is_passing
 
 # What a server that is shutting down may say of rows that have nothing wrong with them.
-_UNCLASSIFIED = frozenset({301, 302, 305})
+_UNCLASSIFIED = frozenset({UNCLASSIFIED, SEVERAL_ERRORS, INTERNAL_ERROR})
 
 Outcome = tuple[dict[int, Fault], int]
 """The rows that failed for good, and the number of duplicates."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from iotpool.client.calls import Caller
 from iotpool.client.discovery import short_result
-from iotpool.data.names import backquote
+from iotpool.client.lookup import templates_in_use
+from iotpool.client.sql import query
 from iotpool.frame.bulk.files import Partitions
 
 TICKS_A_MILLISECOND = {"ms": 1, "us": 10**3, "ns": 10**6}
@@ -52,11 +53,8 @@ class Facts:
 
     @cached_property
     def template_paths(self) -> list[str]:
-        return [
-            path
-            for (name,) in self.ask("SHOW DEVICE TEMPLATES", "TemplateName")
-            for (path,) in self.ask(f"SHOW PATHS SET DEVICE TEMPLATE {backquote(name)}", "Paths")
-        ]
+        in_use = templates_in_use(lambda sql: query(self._caller, sql, resend=True))
+        return [path for _, paths in in_use for path in paths]
 
     @cached_property
     def tree_lifetimes(self) -> dict[str, int]:
