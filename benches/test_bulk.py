@@ -5,14 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benches.harness import sized, works
+from benches.harness import limit, sized, works
 from benches.ways import write_frame
-from iotpool import Tablet
-from iotpool.data.batch import to_batch
-from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
-from iotpool.frame.bulk.files import Files, Partitions, by_partition
-from iotpool.protocol.pieces import Catalog
 
 BY_METHOD = {
     f"write_frame, {method}, durable": write_frame(method=method, durable=True)
@@ -24,14 +18,11 @@ BY_METHOD = {
 def test_encoder_alone(bench, name):
     """From a batch to finished files, compression included."""
     work = works.get(name, "table")
-    columns, tags = ({key: work.table[key] for key in keys} for keys in (work.fields, work.tags))
-    batch = to_batch(Tablet("t", work.times, columns, tags=tags), Clock("ms"), TagOrder(), table=True)
+    batch = limit.batch_of(work, "t")
 
     def encode(run):
         with run.timed():
-            catalog = Catalog([batch], {"t": work.tags})
-            shares = by_partition(catalog, catalog.pieces, Partitions(0, 7 * works.DAY))
-            size = sum(len(part) for _, file in Files(catalog, shares) for part in file)
+            size = sum(len(part) for file in limit.files_of(batch) for part in file)
         assert size > work.points
 
     timing = bench.compare(f"TsFile encoder, {name}", {"iotpool": encode}, count=work.points, unit="point")[

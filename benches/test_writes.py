@@ -4,7 +4,7 @@ import pytest
 
 from benches import ways
 from benches.harness import sized, works
-from benches.harness.results import JAVA, LIMIT, PYTHON
+from benches.harness.results import FILES, JAVA, LIMIT, PYTHON
 
 pytestmark = pytest.mark.parametrize("model", works.MODELS)
 small = pytest.mark.parametrize("rows", [1, 1000])
@@ -14,6 +14,7 @@ BY_COLUMNS = {FRAME: ways.write_frame(), "insert_tablet": ways.insert_tablet}
 BY_METHOD = {TABLETS: ways.write_frame(method="tablets"), DURABLE: ways.write_frame(durable=True)}
 BY_DEVICES = {"insert_tablets": ways.insert_tablets}
 BY_ROWS = {"write": ways.write, "appender": ways.appender, "insert_records": ways.insert_records}
+ALL_PEERS = [PYTHON, JAVA, LIMIT, FILES]
 
 
 def goal_over(bench, timings, way, peer, at_least, until="on_disk"):
@@ -45,7 +46,8 @@ def test_odd_shapes(bench, model, shape):
 
 def test_numeric(bench, model):
     work = works.get("numeric", model)
-    timings = bench.write(work, BY_COLUMNS | BY_METHOD | {"asyncio write_frame": ways.awaited_write_frame})
+    awaited = {"asyncio write_frame": ways.awaited_write_frame}
+    timings = bench.write(work, BY_COLUMNS | BY_METHOD | awaited, peers=ALL_PEERS)
     ours, theirs = timings[TABLETS], timings[PYTHON]
     title = f"{TABLETS}, numeric, {model}: share of official Python's"
     bench.goal(f"{title} client CPU", ours.client_cpu / theirs.client_cpu, at_most=0.25)
@@ -58,7 +60,7 @@ def test_numeric(bench, model):
 
 
 def test_fleet(bench, model):
-    timings = bench.write(works.get("fleet", model), BY_COLUMNS | BY_METHOD | BY_DEVICES)
+    timings = bench.write(works.get("fleet", model), BY_COLUMNS | BY_METHOD | BY_DEVICES, peers=ALL_PEERS)
     if model == "table":
         goals = [(TABLETS, PYTHON, 5), (TABLETS, JAVA, 2), (DURABLE, PYTHON, 15), (DURABLE, JAVA, 6)]
     else:

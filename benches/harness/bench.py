@@ -5,11 +5,17 @@ import time
 from contextlib import nullcontext
 
 from benches.harness import TINY, java, limit, official, sized
-from benches.harness.results import IMPORT_DATA, JAVA, LIMIT, PYTHON, Goal, Timing
+from benches.harness.results import FILES, IMPORT_DATA, JAVA, LIMIT, PYTHON, Goal, Timing
 from benches.harness.run import Run
 from tests.support.proxy import ProxyProcess
 
-PEERS = {PYTHON: official.write, JAVA: java.write, LIMIT: limit.replay, IMPORT_DATA: java.import_data}
+PEERS = {
+    PYTHON: official.write,
+    JAVA: java.write,
+    LIMIT: limit.replay,
+    FILES: limit.replay_files,
+    IMPORT_DATA: java.import_data,
+}
 ROUNDS = int(os.environ.get("IOTPOOL_BENCH_ROUNDS") or sized(3, 1))
 # A way gets no further turn once its turns, with their preparation, have taken this many seconds.
 PATIENCE = 2.25 * ROUNDS

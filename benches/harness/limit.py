@@ -1,4 +1,4 @@
-"""The server's limit: ready-made requests, grouped by device, replayed on two connections."""
+"""The server's limits: ready-made requests, grouped by device, or ready-made TsFiles, replayed."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -7,12 +7,19 @@ from functools import lru_cache
 import numpy as np
 from iotdb.thrift.rpc.ttypes import TSInsertTabletReq, TSInsertTabletsReq
 
-from benches.harness import official
+from benches.harness import official, works
+from iotpool import Tablet
 from iotpool.client.calls import Caller
 from iotpool.client.settings import Settings
+from iotpool.data.batch import to_batch
+from iotpool.data.tags import TagOrder
+from iotpool.data.time import Clock
+from iotpool.frame.bulk.files import Files, Partitions, by_partition
 from iotpool.protocol.messages import BINARY
+from iotpool.protocol.pieces import Catalog
+from iotpool.protocol.transfer import Transfer
 
-CONNECTIONS = 2
+CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 3
 RECORDS_IN_A_TABLET = 200
 
 
@@ -20,15 +27,44 @@ def replay(run):
     frames = [_frame(run, tablets) for tablets in _requests(run.work)]
     unsent = iter(frames)
 
-    def send(connection):
+    def send(connection, _):
         for frame in unsent:
             connection.insert(frame).require_ok()
 
+    _on_connections(run, CONNECTIONS, send)
+
+
+def replay_files(run):
+    """With none of the checks that make a load safe."""
+    unsent = iter(list(files_of(batch_of(run.work, run.target))))
+
+    def send(connection, caller):
+        transfer = Transfer(connection, caller.settings.login)
+        for file in unsent:
+            transfer.load(file, run.database, lambda: True)
+
+    _on_connections(run, CONNECTIONS_FOR_FILES, send)
+
+
+def batch_of(work, target):
+    columns, tags = ({key: work.table[key] for key in keys} for keys in (work.fields, work.tags))
+    tablet = Tablet(target, work.times, columns, tags=tags)
+    return to_batch(tablet, Clock("ms"), TagOrder(), table=work.model == "table")
+
+
+def files_of(batch):
+    table = batch.devices.table
+    catalog = Catalog([batch], {table: batch.devices.tag_names} if table else {})
+    shares = by_partition(catalog, catalog.pieces, Partitions(0, 7 * works.DAY))
+    return (file for _, file in Files(catalog, shares))
+
+
+def _on_connections(run, count, send):
     caller = Caller(Settings.parse(run.url, database=run.database, pool_size=1, discover=False))
     with closing(caller), ExitStack() as stack, ThreadPoolExecutor() as threads:
-        connections = [stack.enter_context(caller.dedicated()) for _ in range(CONNECTIONS)]
+        connections = [stack.enter_context(caller.dedicated()) for _ in range(count)]
         with run.timed():
-            list(threads.map(send, connections))
+            list(threads.map(send, connections, [caller] * count))
 
 
 @lru_cache(maxsize=2)

@@ -9,6 +9,7 @@ from benches.harness.meters import Sample
 
 RESULTS_FILE = Path(__file__).parents[2] / "build" / "benchmarks.json"
 PYTHON, JAVA, IMPORT_DATA, LIMIT = "official Python", "official Java", "import-data", "server's limit"
+FILES = "ready-made TsFiles"
 
 
 @dataclass

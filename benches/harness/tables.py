@@ -1,6 +1,6 @@
 """Results as Markdown tables, which also read well in a terminal."""
 
-from benches.harness.results import IMPORT_DATA, JAVA, LIMIT, PYTHON
+from benches.harness.results import FILES, IMPORT_DATA, JAVA, LIMIT, PYTHON
 
 _PEERS = (PYTHON, JAVA, IMPORT_DATA)
 
@@ -79,7 +79,7 @@ def is_write(ways):
 
 
 def is_ours(way):
-    return way not in (*_PEERS, LIMIT)
+    return way not in (*_PEERS, LIMIT, FILES)
 
 
 def _table(head, rows):
