@@ -149,7 +149,7 @@ class SessionPool(Session):
 
     def insert_record(self, target: str, record: RowRecord) -> None:
         """Store one row in a device or table. Calls that find no free session share a request."""
-        if self._coalescer.gathering or not self.client.insert_record(target, record, wait=False):
+        if not self.client.insert_record(target, record, wait=False):
             self._coalescer.insert(target, record)
 
     def _submit_record(self, target: str, record: RowRecord) -> Future[None]:

@@ -164,6 +164,19 @@ def test_more_devices_and_fields_than_an_index_node_holds(place):
     assert twins.compare(questions) > 2400
 
 
+def test_devices_without_a_value_among_many_that_take_turns(place):
+    """The encoder takes 64 devices at a time."""
+    devices = np.arange(600) % 200
+    empty = np.isin(devices, [0, 63, 64, *range(128, 192), 199])
+    units, values = [f"u{n:03}" for n in devices], pa.array(np.arange(600.0), mask=empty)
+    twins = Twins(place.pool, place.target)
+    twins.write(readings(600, site=["a"] * 600, unit=units, v=values))
+    question = (
+        "select time, unit, v from TARGET" if place.is_table else "select v from TARGET.a.* align by device"
+    )
+    assert twins.compare([question]) >= np.count_nonzero(~empty)
+
+
 def test_devices_at_every_depth_of_the_tree(tree_pool, device):
     name = fresh_name("s")
     paths = ["root.test", device, f"{device}.`1`", f"{device}.`x`.`y.z`.w"]

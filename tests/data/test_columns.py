@@ -123,3 +123,12 @@ def test_a_list_that_shrinks_while_it_is_read_is_read_whole():
 
     values = [1.0, Shrinking(), 3.0]
     assert cells(read(values)) == [1.0, 2.0, 3.0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("row", [0, 4095, 4096, 8191, 9999])
+def test_a_lone_nan_is_found_anywhere(dtype, row):
+    values = np.ones(10_000, dtype)
+    values[row] = np.nan
+    column = read(values)
+    assert (column.null_count, column.value(row)) == (1, None)

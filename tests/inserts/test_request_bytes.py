@@ -12,7 +12,7 @@ from iotpool.data.tags import TagOrder
 from iotpool.data.time import Clock
 from iotpool.protocol import structs
 from iotpool.protocol.messages import BINARY
-from iotpool.protocol.tablets import encode, pack
+from iotpool.protocol.tablets import encode, is_small, pack
 from tests.support.tablets import VALUES, tablet_bytes, value_bytes
 
 CLOCK = Clock("ms", None, "ms")
@@ -105,6 +105,14 @@ def test_packing_keeps_every_row_in_order_within_the_size():
     groups = list(pack([batch], 2**20, 2**16))
     assert [row for group in groups for part in group for row in part.row_numbers()] == list(range(50_000))
     assert all(encode(group, 2**16) for group in groups)
+
+
+def test_a_tablet_is_not_small_if_each_row_repeats_a_long_tag():
+    def batch(tag):
+        tablet = Tablet("t", range(100), {"v": [1.5] * 100}, tags={"k": tag})
+        return to_batch(tablet, CLOCK, TagOrder(), table=True)
+
+    assert is_small(batch("x")) and not is_small(batch("x" * 8000))
 
 
 def test_advice_for_each_row_of_a_table_request_fits_in_a_frame():

@@ -100,7 +100,9 @@ def test_negative_numbers_infinity_lists_and_durations(place):
     assert [row[-1] for row in place.pool.query(sql, [dt.timedelta(seconds=2)])] == [2, 1]
 
 
-@pytest.mark.parametrize("null", [None, float("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "s"), np.ma.masked])
+@pytest.mark.parametrize(
+    "null", [None, float("nan"), Decimal("NaN"), pd.NA, pd.NaT, np.datetime64("NaT", "s"), np.ma.masked]
+)
 def test_missing_values_are_null(null):
     assert bound("?", null) == "null"
 

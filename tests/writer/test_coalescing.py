@@ -20,7 +20,8 @@ def test_calls_that_find_no_free_session_share_a_request(mock):
     assert len(mock.inserts) < 100
 
 
-def test_after_a_slow_request_its_callers_can_join_those_who_waited(mock, monkeypatch):
+@pytest.mark.parametrize("blocking", [False, True])
+def test_after_a_slow_request_its_callers_can_join_those_who_waited(mock, monkeypatch, blocking):
     monkeypatch.setattr(coalescer, "_LONGEST_GATHERING", 60)
     mock.script(lambda _: time.sleep(3) or 200)
     with SessionPool(mock.url, pool_size=1) as pool:
@@ -34,8 +35,22 @@ def test_after_a_slow_request_its_callers_can_join_those_who_waited(mock, monkey
         waiting = submit(3)
         wait(first, 60)
         time.sleep(0.02)
-        wait(waiting + submit(4, 5), 60)
+        waiting += submit(4)
+        if blocking:
+            pool.insert_record("root.a.d", RowRecord(5, {"v": 1.0}))
+        wait(waiting + ([] if blocking else submit(5)), 60)
     assert [insert.size for insert in mock.inserts] == [2, 3]
+
+
+def test_a_lane_that_waits_for_callers_lets_no_deadline_pass(mock, monkeypatch):
+    monkeypatch.setattr(coalescer, "_LONGEST_GATHERING", 60)
+    mock.script(lambda _: time.sleep(3) or 200)
+    with SessionPool(mock.url, pool_size=1, wait_timeout=0.6) as pool:
+        with pool.session():
+            first = [pool._submit_record("root.a.d", RECORD) for _ in range(2)]
+        wait(first, 60)
+        pool.insert_record("root.a.d", RECORD)
+    assert len(mock.inserts) == 2
 
 
 def test_each_caller_gets_its_own_verdict(site):

@@ -52,9 +52,10 @@ def pack(batches: Iterable[Batch], limit: int, size: int = REQUEST_BYTES) -> Ite
 
 def is_small(batch: Batch) -> bool:
     """Whether it is one tablet, and too small to cut, route or time a link for."""
-    if batch.devices.table is None and len(batch.runs) > 1:
+    is_table = batch.devices.table is not None
+    if not (is_table or len(batch.runs) == 1) or not 0 < batch.rows * len(batch.names) < _FEW_CELLS:
         return False
-    return 0 < batch.rows * len(batch.names) < _FEW_CELLS and batch.rows * row_bytes(batch) < _FEW_BYTES
+    return batch.rows * (row_bytes(batch) + _label_bytes(batch) * is_table) < _FEW_BYTES
 
 
 def row_bytes(batch: Batch) -> int:
@@ -62,9 +63,13 @@ def row_bytes(batch: Batch) -> int:
     return 8 + sum([column.mean_size() for column in batch.columns])
 
 
+def _label_bytes(batch: Batch) -> int:
+    return sum([label.mean_size() for label in batch.devices.labels])
+
+
 def _pieces(batch: Batch, size: int, limit: int) -> Iterator[tuple[Batch, int]]:
     tree = batch.devices.table is None
-    labels = sum([label.mean_size() for label in batch.devices.labels])
+    labels = _label_bytes(batch)
     each_row = row_bytes(batch) + (0 if tree else labels)
     header = sum(map(len, batch.names)) + 10 * len(batch.names) + labels + 32
     # Every request repeats the names, so very wide rows get larger requests.

@@ -2,9 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
@@ -54,8 +53,6 @@ class Coalescer:
         self._lock = threading.RLock()
         self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(self._caller.settings.pool_size)]
         self._is_timing = False
-        self.gathering = 0
-        """How many lanes are about to want the sessions that look free."""
 
     def insert(self, target: str, record: RowRecord) -> None:
         future = self.submit(target, record)
@@ -102,27 +99,25 @@ class Coalescer:
             calls, began = self._take(lane), monotonic()
             with closing(session):
                 verdicts = self._send(Inserter(session, self._schema), calls)
-            seconds, expected = monotonic() - began, len(lane.calls) + len(calls)
-            gathers = seconds > _SLOW and expected > 1
-            with self._gathering(lane, expected, seconds) if gathers else nullcontext():
-                for call, verdict in zip(calls, verdicts, strict=True):
-                    if verdict is None:
-                        call.future.set_result(None)
-                    else:
-                        call.future.set_exception(verdict)
+                seconds, expected = monotonic() - began, len(lane.calls) + len(calls)
+                if seconds < _SLOW or expected < 2:
+                    session.close()  # or it would look taken to those who are answered now
+                    _answer(calls, verdicts)
+                else:
+                    _answer(calls, verdicts)
+                    self._gather(lane, min(expected, _MOST_CALLS), seconds)
 
-    @contextmanager
-    def _gathering(self, lane: _Lane, expected: int, request_seconds: float) -> Iterator[None]:
-        """Those just answered mostly call again at once. Leaving without them costs each a round trip."""
+    def _gather(self, lane: _Lane, expected: int, request_seconds: float) -> None:
+        """Those just answered mostly call again at once. Leaving without them costs each a round trip.
+
+        The lane keeps its session meanwhile, or the first of them would take it for a single row.
+        """
         with self._lock:
-            lane.awaited = min(expected, _MOST_CALLS)
-            self.gathering += 1
-        yield
-        with self._lock:
-            patience = min(request_seconds / 4, _LONGEST_GATHERING)
-            lane.arrived.wait_for(lambda: len(lane.calls) >= lane.awaited, patience)
+            left = lane.calls[0].deadline - monotonic() if lane.calls else self._caller.pool.wait_timeout
+            patience = min(request_seconds / 4, left / 4, _LONGEST_GATHERING)
+            lane.awaited = expected
+            lane.arrived.wait_for(lambda: len(lane.calls) >= expected, patience)
             lane.awaited = 0
-            self.gathering -= 1
 
     def _keep_deadlines(self) -> None:
         """For the calls behind a request that is being retried."""
@@ -182,6 +177,14 @@ def _with_later_writes(log: RowLog, rows: set[int]) -> list[int]:
             points.add((devices[origin], time))
             chosen.append(row)
     return chosen
+
+
+def _answer(calls: list[_Call], verdicts: list[Exception | None]) -> None:
+    for call, verdict in zip(calls, verdicts, strict=True):
+        if verdict is None:
+            call.future.set_result(None)
+        else:
+            call.future.set_exception(verdict)
 
 
 def _fail(calls: list[_Call], error: Exception) -> None:
