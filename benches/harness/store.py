@@ -26,13 +26,21 @@ class Store:
 
     def close(self):
         with self._stack:
-            self.clear()
+            for model, database in self._databases.items():
+                self._execute(model, f"drop database {database}")
 
     def clear(self):
-        """Drops what was written, so that later benchmarks do not pay for compacting it."""
-        while self._databases:
-            model, database = self._databases.popitem()
-            self._execute(model, f"drop database {database}")
+        """Deletes what was written, so that later benchmarks do not pay for compacting it.
+
+        The databases stay. A dropped one's regions are removed later, and each holds up inserts for a second.
+        """
+        if "table" in self._databases:
+            with self._sessions["table"].execute_query_statement("show tables") as result:
+                tables = result.todf()["TableName"].tolist()
+            for table in tables:
+                self._execute("table", f"drop table {table}")
+        if (tree := self._databases.get("tree")) and self._ask("tree", f"count timeseries {tree}.**") != [0]:
+            self._execute("tree", f"delete timeseries {tree}.**")
 
     def database(self, model):
         if model not in self._databases:
