@@ -157,8 +157,11 @@ cdef class Column:
                     nan = has_nan(&self.cells, self.length)
         if nan:
             bitmap = self.own_validity()
-            with nogil:
+            if self.length < SHORT:
                 clear_nans(self.cells, self.length, bitmap)
+            else:
+                with nogil:
+                    clear_nans(self.cells, self.length, bitmap)
         settle_nulls(self)
 
     cdef copy_validity(self, validity, Py_ssize_t first_bit):
@@ -291,7 +294,7 @@ cdef class Column:
     cdef uint8_t* own_validity(self) except NULL:
         """Swap the bitmap of a column under construction for a copy that may be changed."""
         if self.cells.validity == NULL:
-            self.validity = np.full(self.length // 8 + 1, 0xFF, np.uint8)
+            self.validity = bytearray(b"\xff") * (self.length // 8 + 1)
         else:
             self.validity = np.packbits(self.present(), bitorder="little")
         self.cells.validity, self.cells.first_bit = <const uint8_t*>address(self.validity), 0

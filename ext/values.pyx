@@ -154,7 +154,7 @@ def column_of(values, Clock clock not None):
         else:
             data, offsets = np.empty(total, np.uint8), np.zeros(length + 1, np.int64)
             ends = <int64_t*>address(offsets) + 1
-        validity = np.full(length // 8 + 1, 0xFF, np.uint8)
+        validity = bytearray(b"\xff") * (length // 8 + 1)
         out = <uint8_t*>address(data)
         bitmap = <uint8_t*>address(validity)
         for row in range(length):
