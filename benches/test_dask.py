@@ -2,17 +2,17 @@
 
 import dask.dataframe as dd
 import pytest
-from distributed import Client, wait
+from distributed import wait
 
 from benches import ways
 from benches.harness import sized, works
 from iotpool.dask import write_dask
+from tests.support.dask_workers import dask_workers
 
 
 @pytest.fixture(scope="module")
 def workers():
-    no_dashboards = {"dashboard_address": None, "worker_dashboard_address": None}
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", **no_dashboards) as client:
+    with dask_workers() as client:
         yield client
 
 
