@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool.errors import DataError
+from iotpool.importer.arrays import as_dictionary
 from iotpool.importer.cells import Cells, Notation
 from tests.support.reading import TARGET, read_files
 
@@ -231,3 +232,11 @@ def test_doubles_are_those_that_python_reads(numbers):
 def test_a_cell_is_read_alike_with_and_without_text_before_it(cell):
     alone, later = (Cells.scan(pa.array([before, cell])) for before in ("", "9.-" * 6))
     assert (alone.kinds[1], alone.values[1]) == (later.kinds[1], later.values[1])
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.sampled_from([None, "", "a", "b", "é" * 9])), st.integers(0, 9))
+def test_labels_are_numbered_as_arrow_does(cells, skipped):
+    strings = pa.array(cells, pa.string())[skipped:]
+    ours, theirs = as_dictionary(strings), strings.dictionary_encode()
+    assert ours.dictionary.equals(theirs.dictionary) and ours.indices.equals(theirs.indices)

@@ -30,6 +30,8 @@ class _LazyGroup(click.Group):
         """Runs as the whole process, which can do without pandas and NumPy's thread pool."""
         sys.meta_path.insert(0, _NoPandas())
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # Arrow's own allocator cannot use the memory that NumPy has freed, and fresh memory is slow.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         # Like Ctrl-C, so that temporary files and a local server do not outlive the command.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # Most of what the collector would visit are modules, on the way in and again on the way out.

@@ -7,6 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from iotpool._core.grouping import distinct_rows
+from iotpool.data.batch import Column
+from iotpool.data.types import DataType
+
 Array: TypeAlias = Any
 """A ``pyarrow.Array``; pyarrow ships no types."""
 Mask: TypeAlias = NDArray[np.bool_]
@@ -14,7 +18,7 @@ Rows: TypeAlias = NDArray[np.intp]
 
 
 def compute() -> Any:
-    """``pyarrow.compute``, which is slow to load and which a file of plain numbers never needs."""
+    """``pyarrow.compute``, which is slow to load and which a plain file never needs."""
     import pyarrow.compute
 
     return pyarrow.compute
@@ -38,7 +42,13 @@ def to_numpy(array: Array, dtype: Any) -> NDArray[Any]:
 
 
 def present(array: Array) -> Mask:
-    return to_numpy(array.is_valid(), np.bool_) if array.null_count else np.ones(len(array), np.bool_)
+    if not array.null_count:
+        return np.ones(len(array), np.bool_)
+    bitmap = array.buffers()[0]
+    if bitmap is None or pa.types.is_dictionary(array.type):  # The bitmap does not tell all.
+        return to_numpy(array.is_valid(), np.bool_)
+    bits = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(np.bool_)
 
 
 def string_buffers(strings: Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
@@ -46,6 +56,19 @@ def string_buffers(strings: Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]
     _, offsets, text = strings.buffers()
     end = strings.offset + len(strings) + 1
     return np.frombuffer(offsets, np.int32, end)[strings.offset :], np.frombuffer(text or b"\0", np.uint8)
+
+
+def as_dictionary(strings: Array) -> Array:
+    """As ``dictionary_encode``, but quicker for devices that take turns, and without `compute`."""
+    offsets, text = string_buffers(strings)
+    column = Column(DataType.STRING, text, strings.buffers()[0], strings.offset, offsets)
+    numbers, first_rows = distinct_rows([column])
+    entries = [column.value(row) for row in first_rows.tolist()]
+    if strings.null_count:
+        numbers -= numbers > entries.index(None)
+        entries.remove(None)
+    indices = to_arrow(numbers, present(strings) if strings.null_count else None)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(entries, pa.string()), safe=False)
 
 
 def is_text(arrow_type: Any) -> bool:

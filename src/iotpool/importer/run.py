@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from iotpool.client.client import Client
 from iotpool.data.names import table_name
 from iotpool.data.time import Clock
@@ -156,6 +158,7 @@ class Import:
         for step in reading.steps(done):
             if sender.bytes_pending >= CHECKPOINT_BYTES or time.monotonic() >= due:
                 sender.checkpoint()
+                pa.default_memory_pool().release_unused()  # or gaps in it would add to the peak
                 if bookmark is not None:
                     self._save(bookmark, sender)
                 due = time.monotonic() + CHECKPOINT_SECONDS

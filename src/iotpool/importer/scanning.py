@@ -12,7 +12,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from iotpool._core.timetext import Form
-from iotpool.importer.arrays import Array, Mask, Rows, as_text, compute, is_in, to_arrow, to_numpy, without
+from iotpool.importer.arrays import (
+    Array,
+    Mask,
+    Rows,
+    as_dictionary,
+    as_text,
+    compute,
+    is_in,
+    to_arrow,
+    to_numpy,
+    without,
+)
 from iotpool.importer.cells import Cells, NullWords
 from iotpool.importer.roles import Roles
 from iotpool.importer.sources.base import Block, Source
@@ -107,7 +118,7 @@ class Scanner:
         if pa.types.is_floating(cells.type):
             cells = without(cells, to_numpy(cells.is_null(nan_is_null=True), np.bool_))
         with self.source.input.reading():
-            return self.nulls.blanked(as_text(cells)).dictionary_encode()
+            return as_dictionary(self.nulls.blanked(as_text(cells)))
 
 
 def _headers(block: Block, rows: Rows, time_name: str) -> tuple[Mask, Mask]:
