@@ -65,7 +65,7 @@ report: bench
 	$(RUN) benches.report
 
 clean:
-	rm -rf .venv build dist src/*.egg-info src/iotpool/_core/*.so
+	rm -rf .venv build dist src/*.egg-info src/iotpool/_core/*/*.so
 
 java mosquitto clang:
 	@scripts/require.sh $@
@@ -83,7 +83,7 @@ java mosquitto clang:
 	@$(RUN) $(INSTALL) "iotpool[dev]"
 	@touch $@
 
-.venv/core.done: setup.py $(wildcard ext/*)
+.venv/core.done: setup.py $(wildcard ext/*/*)
 	.venv/bin/python setup.py --quiet build_ext --inplace
 	@touch $@
 

@@ -1,4 +1,4 @@
-"""Builds each ``ext/NAME.pyx`` into ``iotpool._core.NAME``."""
+"""Builds each ``ext/FOLDER/NAME.pyx`` into ``iotpool._core.FOLDER.NAME``."""
 
 import os
 from pathlib import Path
@@ -18,13 +18,13 @@ MORE_FLAGS = os.environ.get("IOTPOOL_CFLAGS", "").split()
 
 extensions = [
     Extension(
-        f"iotpool._core.{source.stem}",
+        f"iotpool._core.{source.parent.name}.{source.stem}",
         [str(source)],
         include_dirs=["ext"],
-        depends=[str(header) for header in Path("ext").glob("*.h")],
+        depends=[str(header) for header in Path("ext").glob("*/*.h")],
         extra_compile_args=["-std=gnu11", "-O3", "-g0", "-Wall", "-Wextra", *MORE_FLAGS],
     )
-    for source in sorted(Path("ext").glob("*.pyx"))
+    for source in sorted(Path("ext").glob("*/*.pyx"))
 ]
 
 setup(

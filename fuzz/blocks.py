@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from iotpool._core.block import decode
+from iotpool._core.rpc.tsblock_decoder import decode
 from tests.support import blocks
 from tests.support.blocks import array, block, dictionary
 

@@ -11,11 +11,11 @@ from thrift.Thrift import TMessageType
 
 from fuzz.replay import ENCODINGS, framed, replaying, reply
 from iotpool import Error
-from iotpool.client.pages import Pages
-from iotpool.client.result import Result
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.protocol import structs
 from iotpool.protocol.connection import Login, _server_info
+from iotpool.query.cursor import Pages
+from iotpool.query.result import Result
 from tests.support.blocks import DOUBLE, TEXT, array, block
 from tests.support.mock_server import status
 
@@ -43,7 +43,7 @@ def query(connection):
         abandon=lambda: None,
     )
     pages = Pages(session, connection, connection.execute("select"), None, float("inf"))
-    for batch in Result(pages, Clock("ms")).batches():
+    for batch in Result(pages, TimeConverter("ms")).batches():
         batch.validate(full=True)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from thrift.Thrift import TMessageType
 
-from iotpool._core.exchange import Channel
+from iotpool._core.rpc.channel import Channel
 from iotpool.protocol.address import Address
 from iotpool.protocol.connection import Connection, ServerInfo
 from iotpool.protocol.messages import BINARY, COMPACT

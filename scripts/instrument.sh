@@ -29,5 +29,5 @@ os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]
 sys.executable = "$folder/python"
 EOF
 
-"$folder/python" -c 'import sys, iotpool._core.column as core
+"$folder/python" -c 'import sys, iotpool._core.columns.column as core
 sys.exit(None if core.__file__.startswith(sys.argv[1]) else f"{core.__file__} hides the new build")' "$folder"

@@ -9,15 +9,15 @@ from iotdb.thrift.rpc.ttypes import TSInsertTabletReq, TSInsertTabletsReq
 
 from benches.harness import official, works
 from iotpool import Tablet
-from iotpool.client.calls import Caller
-from iotpool.client.settings import Settings
+from iotpool.cluster.executor import Executor
+from iotpool.cluster.settings import Settings
 from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
-from iotpool.frame.bulk.files import Files, Partitions, by_partition
+from iotpool.data.time import TimeConverter
 from iotpool.protocol.messages import BINARY
-from iotpool.protocol.pieces import Catalog
-from iotpool.protocol.transfer import Transfer
+from iotpool.tsfile.pieces import Catalog
+from iotpool.tsfile.split import Files, Partitions, by_partition
+from iotpool.tsfile.upload import Transfer
 
 CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 3
 RECORDS_IN_A_TABLET = 200
@@ -49,7 +49,7 @@ def replay_files(run):
 def batch_of(work, target):
     columns, tags = ({key: work.table[key] for key in keys} for keys in (work.fields, work.tags))
     tablet = Tablet(target, work.times, columns, tags=tags)
-    return to_batch(tablet, Clock("ms"), TagOrder(), table=work.model == "table")
+    return to_batch(tablet, TimeConverter("ms"), TagOrder(), table=work.model == "table")
 
 
 def files_of(batch):
@@ -60,7 +60,7 @@ def files_of(batch):
 
 
 def _on_connections(run, count, send):
-    caller = Caller(Settings.parse(run.url, database=run.database, pool_size=1, discover=False))
+    caller = Executor(Settings.parse(run.url, database=run.database, pool_size=1, discover=False))
     with closing(caller), ExitStack() as stack, ThreadPoolExecutor() as threads:
         connections = [stack.enter_context(caller.dedicated()) for _ in range(count)]
         with run.timed():

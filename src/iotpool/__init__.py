@@ -20,11 +20,11 @@ from iotpool.errors import (
 
 if TYPE_CHECKING:
     from iotpool.aio import AsyncSessionPool
-    from iotpool.client.result import Result
     from iotpool.data.rows import RowRecord, Tablet
     from iotpool.data.types import DataType
     from iotpool.frame import Report
     from iotpool.pool import Lease, Pool, PoolGroup, TcpPool
+    from iotpool.query.result import Result
     from iotpool.session_pool import Session, SessionPool
     from iotpool.writer import Writer
 
@@ -59,7 +59,7 @@ __all__ = [
 # Loaded on first use, so that `iotpool --help` and users of one part do not wait for the others.
 _MODULES = {
     "AsyncSessionPool": "aio",
-    "Result": "client.result",
+    "Result": "query.result",
     "DataType": "data.types",
     "Report": "frame",
     "Writer": "writer",

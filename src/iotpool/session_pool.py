@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
-from iotpool.client.calls import Caller
-from iotpool.client.client import Client
-from iotpool.client.result import Result
-from iotpool.client.settings import DEFAULT_FETCH_SIZE, Settings
+from iotpool.client import Client
+from iotpool.cluster.executor import Executor
+from iotpool.cluster.settings import DEFAULT_FETCH_SIZE, Settings
 from iotpool.data.rows import RowRecord, Tablet
 from iotpool.data.types import Types
 from iotpool.errors import PoolClosed, WriteError
+from iotpool.ingest.coalescer import Coalescer
 from iotpool.pool import PoolStats
 from iotpool.pool.network import SslOption
-from iotpool.writer.coalescer import Coalescer
+from iotpool.query.result import Result
 from iotpool.writer.writer import CLOSE_TIMEOUT, MAX_BYTES, MAX_DELAY, SPOOL_BYTES, Writer
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class SessionPool(Session):
             discover=discover,
             **pool_options,
         )
-        super().__init__(Client(Caller(settings)))
+        super().__init__(Client(Executor(settings)))
         self._pool = self.client.caller.pool
         self._coalescer = Coalescer(self.client)
         self._writers: list[weakref.ref[Writer]] = []

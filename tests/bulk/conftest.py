@@ -1,6 +1,6 @@
 import pytest
 
-from iotpool.frame.bulk import files
+from iotpool.tsfile import split as files
 from tests.inserts.conftest import odd_place, old_place, place, user
 
 __all__ = ["odd_place", "old_place", "place", "user"]

@@ -14,15 +14,18 @@ from tsfile import TsFileReader
 from iotpool import DataType, Tablet
 from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
-from iotpool.frame.bulk import files
-from iotpool.protocol.pieces import Catalog
+from iotpool.data.time import TimeConverter
+from iotpool.tsfile import split as files
+from iotpool.tsfile.pieces import Catalog
 from tests.support.bulk import START, WEEK, random_values
 
 
 def batch_of(times, columns, tag="a", kinds=None):
     batch = to_batch(
-        Tablet("t", times, columns, tags={"k": tag}), Clock("ms", time_unit="ms"), TagOrder(), table=True
+        Tablet("t", times, columns, tags={"k": tag}),
+        TimeConverter("ms", time_unit="ms"),
+        TagOrder(),
+        table=True,
     )
     return batch.replace(columns=[c.cast(kinds or c.type) for c in batch.columns])
 

@@ -11,10 +11,11 @@ import pytest
 
 from iotpool import DataError, PartialWrite, RowRecord, ServerError, SessionPool, Tablet
 from iotpool.frame import write_frame
-from iotpool.frame.bulk import gain, series
 from iotpool.local.jars import server_jars
 from iotpool.local.jvm import find_java
 from iotpool.local.server import DEFAULT_VERSION
+from iotpool.tsfile import series
+from iotpool.tsfile import thresholds as gain
 from tests.support.bulk import START, WEEK, readings
 from tests.support.mock_server import wait_for
 from tests.support.proxy import Proxy
@@ -59,7 +60,7 @@ def test_a_large_frame_is_loaded_and_a_small_one_inserted(place):
 )
 def test_a_link_on_which_tablets_are_quicker(place, link, reason, monkeypatch):
     if "round_trip" in link:  # A busy proxy would also seem slow.
-        monkeypatch.setattr("iotpool.client.link.SLOW", 0)
+        monkeypatch.setattr("iotpool.cluster.link.SLOW", 0)
     with (
         Proxy(place.url, **link) as proxy,
         SessionPool(proxy.url, database=place.database, pool_size=1, discover=False) as pool,

@@ -9,8 +9,8 @@ import pytest
 
 from iotpool import RowRecord, SessionPool
 from iotpool.frame import Loader
-from iotpool.frame.bulk import files
-from iotpool.frame.bulk.facts import Facts
+from iotpool.schema.server_config import ServerConfig
+from iotpool.tsfile import split as files
 from tests.support.bulk import START, WEEK, WORDS, Twins, random_frame, readings
 from tests.support.frames import stored_cells
 from tests.support.servers import fresh_name
@@ -194,7 +194,7 @@ def test_nanoseconds_the_compact_protocol_and_a_small_frame_limit(odd_place):
 
 
 def test_a_time_partition_is_a_week_in_any_precision(odd_place):
-    assert Facts(odd_place.pool.client.caller).partitions.interval == WEEK * 10**6
+    assert ServerConfig(odd_place.pool.client.caller).partitions.interval == WEEK * 10**6
 
 
 def test_times_before_1970(place):

@@ -7,9 +7,9 @@ import pytest
 
 from iotpool import OutcomeUnknown, RowRecord, ServerError, SessionPool
 from iotpool.frame import Loader
-from iotpool.protocol import transfer
 from iotpool.protocol.connection import Connection
-from iotpool.protocol.transfer import Transfer
+from iotpool.tsfile import upload as transfer
+from iotpool.tsfile.upload import Transfer
 from tests.support.bulk import START, WEEK, readings
 from tests.support.mock_server import wait_for
 

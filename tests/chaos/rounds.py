@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from iotpool import RowRecord, SessionPool
-from iotpool.client.sql import execute
+from iotpool.query.statements import execute
 from tests.chaos.faults import Saboteur, watching_exchanges
 from tests.chaos.ledger import START, Fate
 from tests.chaos.streams import FLUSHED, SLACK, STREAMS, UNFLUSHED, WriterWithoutWindow

@@ -3,9 +3,9 @@ from types import ModuleType
 
 import pyarrow as pa
 
-from iotpool.client.parameters import bind
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.frame.inputs import as_frame
+from iotpool.query.parameters import bind
 
 
 def test_a_library_that_another_thread_is_still_importing_is_no_obstacle(monkeypatch):
@@ -13,4 +13,4 @@ def test_a_library_that_another_thread_is_still_importing_is_no_obstacle(monkeyp
     for name in ("pandas", "polars"):
         monkeypatch.setitem(sys.modules, name, ModuleType(name))
     assert as_frame(table).rows == 1 and as_frame(iter([])) is None
-    assert bind("?", ["a"], table_model=True, clock=Clock("ms")).strip() == "'a'"
+    assert bind("?", ["a"], table_model=True, clock=TimeConverter("ms")).strip() == "'a'"

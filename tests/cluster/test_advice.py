@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from iotpool import ConnectError, RowRecord, SessionPool, Tablet
-from iotpool.client import routing
+from iotpool.cluster import routing
 from iotpool.local.folder import free_port
 from tests.support.mock_server import MockServer, status, wait_for, write_one
 

@@ -12,7 +12,7 @@ import pyarrow.csv
 import pytest
 
 from iotpool import AsyncSessionPool, DataError, RowRecord, ServerError, SessionPool, Tablet
-from iotpool.client import routing
+from iotpool.cluster import routing
 from iotpool.importer import import_files
 from iotpool.protocol.connection import Connection
 from tests.support.mock_server import wait_for

@@ -1,7 +1,7 @@
 import pytest
 
 from iotpool import AuthError, RowRecord, ServerError, SessionPool
-from iotpool.client.checkpoints import Checkpoints
+from iotpool.cluster.flush import Checkpoints
 from iotpool.protocol import structs
 from iotpool.protocol.connection import Connection
 from tests.support.mock_server import status, wait_for, write_one

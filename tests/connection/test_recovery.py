@@ -284,7 +284,7 @@ def test_ctrl_c_halfway_through_a_reply_destroys_the_connection(mock, receiver):
 def test_writing_to_a_closed_socket_raises_no_signal():
     program = """if True:
         import signal, socket
-        from iotpool._core.exchange import Channel
+        from iotpool._core.rpc.channel import Channel
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         ours, theirs = socket.socketpair()
         channel = Channel(ours)

@@ -3,7 +3,7 @@ import traceback
 import pytest
 
 from iotpool import ServerError, SessionPool
-from iotpool.client.settings import Settings
+from iotpool.cluster.settings import Settings
 
 
 @pytest.mark.parametrize(

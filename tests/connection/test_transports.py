@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from iotpool import ConnectError, DataError, OutcomeUnknown, RowRecord, SessionPool, Tablet
-from iotpool.client.checkpoints import Checkpoints
+from iotpool.cluster.flush import Checkpoints
 from iotpool.protocol import structs
 from tests.support.mock_server import wait_for
 from tests.support.proxy import Proxy

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from iotpool import DataError, Tablet
-from iotpool._core.grouping import group
+from iotpool._core.columns.sort import group
 from iotpool.data.batch import to_batch
 from iotpool.data.names import device_path, split_series
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 
 
 def batch(tablet, *, table=False, order=None):
-    return to_batch(tablet, Clock("ms"), order or TagOrder(), table=table)
+    return to_batch(tablet, TimeConverter("ms"), order or TagOrder(), table=table)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 50, 3000, 40_000])

@@ -10,13 +10,13 @@ import pytest
 
 from iotpool import DataError, DataType
 from iotpool.data.columns import to_column
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 
 LEAP_DAY = dt.date(2024, 2, 29)
 
 
 def read(values):
-    return to_column(values, Clock("ms", "UTC"), "c")
+    return to_column(values, TimeConverter("ms", "UTC"), "c")
 
 
 def cells(column):

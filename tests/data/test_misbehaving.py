@@ -12,17 +12,18 @@ import pyarrow as pa
 import pytest
 
 from iotpool import DataError, Pool, Tablet
-from iotpool._core.payload import encode_row
-from iotpool._core.record import RecordEncoder
+from iotpool._core.rpc.mqtt_payload import encode_row
+from iotpool._core.rpc.record import RecordEncoder
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.batch import to_batch
 from iotpool.data.columns import to_column, to_ticks
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
-from iotpool.protocol import tablets, tsfile
-from iotpool.protocol.pieces import Catalog
+from iotpool.data.time import TimeConverter
+from iotpool.protocol import tablets
+from iotpool.tsfile import encode as tsfile
+from iotpool.tsfile.pieces import Catalog
 
-CLOCK = Clock("ms", "UTC", "ms")
+CLOCK = TimeConverter("ms", "UTC", "ms")
 
 
 class Boom(Exception):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from iotpool import SessionPool
-from iotpool.client import link
+from iotpool.cluster import link
 from iotpool.protocol import compression
 from tests.support.frames import stored_cells
 from tests.support.proxy import Proxy

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from iotpool import DataError, SessionPool
 from iotpool.data.columns import to_column
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 
 NEW_YEAR = 1_704_067_200_000
 DAY = dt.date(2024, 2, 29)
@@ -144,7 +144,7 @@ def test_an_arrow_decimal_keeps_its_digits_or_is_refused(digits, width, scale):
     ]
     array = pa.array([None, *cells], kind(precision, scale))[1:]
     try:
-        column = to_column(array, Clock("ms"), "v")
+        column = to_column(array, TimeConverter("ms"), "v")
     except DataError:
         assert any(len(cell.as_tuple().digits) > 15 for cell in cells if cell is not None)
     else:
@@ -189,7 +189,7 @@ def test_chunks_may_each_have_a_dictionary_of_their_own():
     words = [[f"{chunk}-{number}" for number in range(100)] for chunk in "ab"]
     for entries in (words, [["a", None], ["b", None]]):
         chunks = [pa.DictionaryArray.from_arrays(np.arange(len(own), dtype="i1"), own) for own in entries]
-        column = to_column(pa.chunked_array(chunks), Clock("ms"), "v")
+        column = to_column(pa.chunked_array(chunks), TimeConverter("ms"), "v")
         assert list(map(column.value, range(len(column)))) == entries[0] + entries[1]
 
 

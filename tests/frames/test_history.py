@@ -7,14 +7,14 @@ import numpy as np
 from iotpool import Tablet
 from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.frame.history import History
 from iotpool.frame.parts import Part
 
 
 def part(units, time, value):
     tablet = Tablet("t", np.full(len(units), time), {"v": np.full(len(units), value)}, tags={"unit": units})
-    return Part(to_batch(tablet, Clock("ms"), TagOrder(), table=True), ["v"])
+    return Part(to_batch(tablet, TimeConverter("ms"), TagOrder(), table=True), ["v"])
 
 
 def test_devices_that_fall_silent_keep_their_own_last_row_and_no_other():

@@ -8,7 +8,7 @@ import pytest
 
 from fuzz.replay import framed, reply
 from iotpool import DataType
-from iotpool._core.block import decode
+from iotpool._core.rpc.tsblock_decoder import decode
 from iotpool.data.accumulate import RowLog
 from iotpool.protocol import structs
 from iotpool.protocol.messages import BINARY, COMPACT

@@ -6,7 +6,7 @@ import io
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iotpool._core.lines import Verdict, count_lines, tidy
+from iotpool._core.text.csv_normalize import Verdict, count_lines, tidy
 
 NASTY = st.text('a1 \t,"`\\\r\né', max_size=60)
 seeded = settings(derandomize=True, max_examples=300, deadline=None)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iotpool._core.timetext import Order
+from iotpool._core.text.parse_time import Order
 from iotpool.errors import DataError
 from iotpool.importer.times import TimeCells
 from tests.support.reading import read_files

@@ -6,16 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool import DataType, Tablet
-from iotpool._core.record import RecordEncoder
+from iotpool._core.rpc.record import RecordEncoder
 from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.protocol import structs
 from iotpool.protocol.messages import BINARY
 from iotpool.protocol.tablets import encode, is_small, pack
 from tests.support.tablets import VALUES, tablet_bytes, value_bytes
 
-CLOCK = Clock("ms", None, "ms")
+CLOCK = TimeConverter("ms", None, "ms")
 TIMES = st.integers(-5, 5) | st.integers(-(10**12), 10**12)
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -11,7 +11,7 @@ import importlib, pkgutil, sys
 import iotpool._core as core
 from iotpool import *
 
-for module in pkgutil.iter_modules(core.__path__, "iotpool._core."):
+for module in pkgutil.walk_packages(core.__path__, "iotpool._core."):
     importlib.import_module(module.name)
 print(sys._is_gil_enabled())
 """

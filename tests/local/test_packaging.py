@@ -71,7 +71,7 @@ def test_the_wheel_carries_the_stubs(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     stubs = {str(stub.relative_to(ROOT / "src")) for stub in ROOT.glob("src/**/*.pyi")}
-    assert {"iotpool/py.typed", "iotpool/_core/tablet.pyi", *stubs} <= names
+    assert {"iotpool/py.typed", "iotpool/_core/rpc/tablet.pyi", *stubs} <= names
 
 
 def test_a_bare_install_works_and_names_each_missing_extra(wheel, tmp_path, iotdb_server, device):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool import RowRecord, SessionPool
-from iotpool._core.payload import encode_row
-from iotpool.data.time import Clock
+from iotpool._core.rpc.mqtt_payload import encode_row
+from iotpool.data.time import TimeConverter
 from iotpool.errors import AuthError, DataError
 from iotpool.mqtt import MqttPool
 from tests.support.brokers import Mosquitto, Subscriber, rows_in
@@ -175,5 +175,5 @@ def test_rows_never_overtake_a_plain_message_on_their_topic(broker, subscriber):
     )
 )
 def test_numbers_survive_their_text_exactly(values):
-    _, text = encode_row(dict(enumerate(values)), Clock("ms"))
+    _, text = encode_row(dict(enumerate(values)), TimeConverter("ms"))
     assert list(map(repr, json.loads(text))) == list(map(repr, values))

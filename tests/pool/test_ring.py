@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-HEADER = HERE.parents[1] / "ext" / "ring.h"
+HEADER = HERE.parents[1] / "ext" / "pool" / "ring.h"
 
 
 def compile_stress_test(header_folder, program):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iotpool._core.block import decode
+from iotpool._core.rpc.tsblock_decoder import decode
 from tests.support.blocks import (
     BLOB,
     BOOLEAN,

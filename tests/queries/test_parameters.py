@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from iotpool import DataError, Tablet
-from iotpool.client.parameters import bind
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
+from iotpool.query.parameters import bind
 
 NEW_YEAR = dt.datetime(2024, 1, 1, tzinfo=dt.UTC)
 AWKWARD = [
@@ -39,7 +39,7 @@ class Mode(str, enum.Enum):  # noqa: UP042 (the kind of enum whose text is not i
 
 
 def bound(sql, *params, table_model=False, zone="UTC"):
-    return " ".join(bind(sql, params, table_model=table_model, clock=Clock("ms", zone)).split())
+    return " ".join(bind(sql, params, table_model=table_model, clock=TimeConverter("ms", zone)).split())
 
 
 def test_text_stays_text(any_place):

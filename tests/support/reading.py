@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from iotpool.data.names import split_series
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
 from iotpool.importer.converting import DEVICE, NAME, TIME, VALUE
 from iotpool.importer.describe import describe
@@ -49,7 +49,7 @@ def read_files(*paths, target=TARGET, zone="UTC", precision="ms", existing=None,
         for device, types in (existing or {}).items()
     }
     facts = ServerFacts(
-        Clock(precision, zone, options.time_unit),
+        TimeConverter(precision, zone, options.time_unit),
         Destination(table=table),
         lambda devices, _: [known.get(device, {}) for device in devices],
     )

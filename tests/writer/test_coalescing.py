@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from iotpool import DataError, PartialCast, PoolClosed, PoolTimeout, RowRecord, SessionPool
-from iotpool.writer import coalescer
+from iotpool.ingest import coalescer
 from tests.support.mock_server import wait_for
 from tests.support.sites import START, numbered
 

@@ -14,7 +14,7 @@ import numpy as np
 from iotpool.aio.result import AsyncResult
 from iotpool.aio.threads import Gate, Opened, Threads, close
 from iotpool.aio.writer import AsyncWriter
-from iotpool.client.settings import Settings
+from iotpool.cluster.settings import Settings
 from iotpool.data.rows import RowRecord, Tablet
 from iotpool.pool import PoolStats
 from iotpool.session_pool import Session, SessionPool

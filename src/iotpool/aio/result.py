@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from iotpool.aio.threads import Opened, Threads
-from iotpool.client.result import Result, Row
+from iotpool.query.result import Result, Row
 
 T = TypeVar("T")
 

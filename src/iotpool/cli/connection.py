@@ -70,7 +70,7 @@ class Server:
 
     @property
     def table_model(self) -> bool:
-        from iotpool.client.settings import Settings
+        from iotpool.cluster.settings import Settings
 
         return Settings.parse(self._addresses(), database=self.database).database is not None
 

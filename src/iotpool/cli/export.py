@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from iotpool.client.result import Result
 from iotpool.data.time import PER_SECOND
 from iotpool.errors import DataError
+from iotpool.query.result import Result
 
 _FORMULA = r"^(\s*[-=+@]|[\t\r])"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"

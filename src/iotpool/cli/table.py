@@ -8,7 +8,7 @@ import pyarrow as pa
 from rich.cells import cell_len
 
 from iotpool.cli.export import as_text
-from iotpool.client.result import Result
+from iotpool.query.result import Result
 
 _NULL = "null"
 _WIDEST_PADDING = 60

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import distributed
 
-from iotpool.client.settings import Settings
+from iotpool.cluster.settings import Settings
 from iotpool.errors import PoolClosed
 from iotpool.session_pool import SessionPool
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.accumulator import Accumulator
-from iotpool._core.rowlog import RowLog, device_of
-from iotpool._core.sheets import to_batches
+from iotpool._core.rows.accumulator import Accumulator
+from iotpool._core.rows.rowlog import RowLog, device_of
+from iotpool._core.rows.transpose import to_batches
 from iotpool.data.batch import Batch
 from iotpool.data.names import column_names, declared_types, table_name
 from iotpool.data.rows import RowRecord
 from iotpool.data.tags import TagOrder, label_text, refuse_attributes
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, Types
 from iotpool.errors import DataError
 
@@ -38,7 +38,7 @@ class RowAccumulator(Accumulator):
     def follow(self, precision: str | None, zone_id: str | None, time_unit: str | None) -> None:
         """Count in the server's precision. While that is unknown, rows keep all that `retime` needs."""
         if self._followed != (precision, zone_id, time_unit):
-            self.set_clock(Clock(precision or "ns", zone_id, time_unit), precision is None)
+            self.set_clock(TimeConverter(precision or "ns", zone_id, time_unit), precision is None)
             self._followed = precision, zone_id, time_unit
 
     def add_records(self, pairs: Iterable[tuple[str, RowRecord]]) -> None:

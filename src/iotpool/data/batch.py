@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.batch import Batch, Devices
-from iotpool._core.clock import Clock
-from iotpool._core.column import Column
-from iotpool._core.grouping import distinct_rows
+from iotpool._core.columns.batch import Batch, Devices
+from iotpool._core.columns.column import Column
+from iotpool._core.columns.sort import distinct_rows
+from iotpool._core.columns.time_converter import TimeConverter
 from iotpool.data.columns import is_column, to_column, to_ticks
 from iotpool.data.names import column_names, declared_types, device_path, table_name
 from iotpool.data.rows import Tablet
@@ -23,7 +23,7 @@ _Label = Column | str | None
 
 
 def to_batch(
-    tablet: Tablet, clock: Clock, tag_order: TagOrder, *, table: bool, time_name: str = "time"
+    tablet: Tablet, clock: TimeConverter, tag_order: TagOrder, *, table: bool, time_name: str = "time"
 ) -> Batch:
     """Columns, tags and attributes may also be ready `Column` objects."""
     times = to_ticks(tablet.times, clock, time_name)
@@ -54,18 +54,18 @@ def to_batch(
     return Batch(devices, times, names[: len(columns)], columns, numbers, types=types, aligned=tablet.aligned)
 
 
-def _field(values: Any, clock: Clock, name: str, rows: int) -> Column:
+def _field(values: Any, clock: TimeConverter, name: str, rows: int) -> Column:
     column = values if type(values) is Column else to_column(values, clock, name)
     if column.length != rows:
         raise DataError(f"it has {len(column)} values for {rows} times", column=name)
     return column
 
 
-def _label(values: Any, clock: Clock, name: str, rows: int) -> _Label:
+def _label(values: Any, clock: TimeConverter, name: str, rows: int) -> _Label:
     return to_label(values, clock, name, rows) if is_column(values) else label_text(values, name)
 
 
-def to_label(values: Any, clock: Clock, name: str, rows: int) -> Column:
+def to_label(values: Any, clock: TimeConverter, name: str, rows: int) -> Column:
     """A column whose cells `text_at` reads as names."""
     if getattr(getattr(values, "type", None), "extension_name", None) == "arrow.uuid":
         values = values.to_pylist()

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.clock import Clock
-from iotpool._core.column import Column
-from iotpool._core.values import column_of, ticks_of
+from iotpool._core.columns.column import Column
+from iotpool._core.columns.time_converter import TimeConverter
+from iotpool._core.columns.values import column_of, ticks_of
 from iotpool.data.from_numpy import NATIVE_TYPES, read_numpy
 from iotpool.errors import DataError
 
 
-def to_column(values: Any, clock: Clock, name: str) -> Column:
+def to_column(values: Any, clock: TimeConverter, name: str) -> Column:
     """A column in the data's own type."""
     if type(values) is Column:
         return values
@@ -32,7 +32,7 @@ def to_column(values: Any, clock: Clock, name: str) -> Column:
         raise
 
 
-def to_ticks(times: Any, clock: Clock, name: str = "time") -> NDArray[np.int64]:
+def to_ticks(times: Any, clock: TimeConverter, name: str = "time") -> NDArray[np.int64]:
     """The times of rows, in the server's precision."""
     try:
         column = _read(times, clock, dates_as_times=True)
@@ -49,7 +49,7 @@ def is_column(values: object) -> bool:
     return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
 
 
-def _read(values: Any, clock: Clock, *, dates_as_times: bool) -> Any:
+def _read(values: Any, clock: TimeConverter, *, dates_as_times: bool) -> Any:
     """A `Column`, or else the Python objects, which times and fields read differently."""
     if type(values) is np.ndarray and values.ndim:
         return read_numpy(values, clock, dates_as_times)
@@ -71,7 +71,7 @@ def _read(values: Any, clock: Clock, *, dates_as_times: bool) -> Any:
 
 
 @cache
-def _arrow_reader() -> Callable[[Any, Clock, bool], Any]:
+def _arrow_reader() -> Callable[[Any, TimeConverter, bool], Any]:
     from iotpool.data.from_arrow import read_arrow
 
     return read_arrow

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from iotpool._core.clock import Clock
-from iotpool._core.column import Column
+from iotpool._core.columns.column import Column
+from iotpool._core.columns.time_converter import TimeConverter
 from iotpool.data.from_numpy import NATIVE_TYPES, read_numpy
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
@@ -28,7 +28,7 @@ _BYTES: dict[Any, tuple[DataType, type]] = {
 _EXACT_POWERS, _SURE_DIGITS = 22, 10**15
 
 
-def read_arrow(values: Any, clock: Clock, dates_as_times: bool) -> Any:
+def read_arrow(values: Any, clock: TimeConverter, dates_as_times: bool) -> Any:
     """A `Column`, or else Python objects. Buffers are read directly: ``to_numpy`` would load pandas."""
     array = _one_array(values)
     kind = array.type

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.clock import Clock, epoch_counts
-from iotpool._core.column import Column
+from iotpool._core.columns.column import Column
+from iotpool._core.columns.time_converter import TimeConverter, epoch_counts
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 
@@ -20,7 +20,7 @@ NATIVE_TYPES: dict[np.dtype[Any], DataType] = {
 _FIRST_DATE, _LAST_DATE = np.datetime64("1000-01-01"), np.datetime64("9999-12-31")
 
 
-def read_numpy(array: NDArray[Any], clock: Clock, dates_as_times: bool) -> Any:
+def read_numpy(array: NDArray[Any], clock: TimeConverter, dates_as_times: bool) -> Any:
     if array.ndim != 1:
         raise DataError(f"need an array of one dimension, not {array.ndim}")
     missing = None
@@ -46,7 +46,7 @@ def read_numpy(array: NDArray[Any], clock: Clock, dates_as_times: bool) -> Any:
 
 
 def _read_datetimes(
-    array: NDArray[Any], missing: NDArray[np.bool_] | None, clock: Clock, dates_as_times: bool
+    array: NDArray[Any], missing: NDArray[np.bool_] | None, clock: TimeConverter, dates_as_times: bool
 ) -> Column:
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     missing = np.isnat(array) if missing is None else missing | np.isnat(array)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from iotpool._core.joining import join_columns
+from iotpool._core.columns.concat import join_columns
 from iotpool.data.batch import Batch, Devices
 from iotpool.data.types import UNTYPED
 

@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from iotpool._core.values import is_null
+from iotpool._core.columns.values import is_null
 from iotpool.data.names import device_path, tree_node
 from iotpool.errors import DataError
 

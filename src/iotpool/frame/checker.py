@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool.client.client import Client
-from iotpool.client.conform import Conformed
-from iotpool.client.refusals import Refusal
+from iotpool.client import Client
 from iotpool.data.batch import Batch
 from iotpool.errors import DataError
 from iotpool.frame.history import History
 from iotpool.frame.parts import Part, Rows
 from iotpool.frame.reading import Reader
 from iotpool.frame.units import Unit
+from iotpool.schema.cast import Prepared
+from iotpool.schema.rejected import RejectedCells
 
 OnReject = Callable[[Any, NDArray[np.int64], str | None, str], object]
 """Gets a source, numbers of its rows, their column, and why those cells are not stored."""
@@ -27,7 +27,7 @@ def batch_key(batch: Batch) -> tuple[int, int]:
     return id(batch.times), id(batch.devices)
 
 
-def refused_cells(part: Part, refusal: Refusal) -> Iterator[tuple[int, Rows]]:
+def refused_cells(part: Part, refusal: RejectedCells) -> Iterator[tuple[int, Rows]]:
     """Each column of the part that the refusal concerns, with the frame's rows."""
     indexes = {name: index for index, name in enumerate(part.batch.names)}
     for name, column in zip(refusal.batch.names, refusal.batch.columns, strict=True):
@@ -70,7 +70,7 @@ class Checker:
                 part.batch = part.batch.replace(columns=columns)
         self.history.add(unit.parts)
 
-    def conform(self, units: Sequence[Unit]) -> Conformed:
+    def conform(self, units: Sequence[Unit]) -> Prepared:
         prepared = self._client.inserter.prepare([part.batch for unit in units for part in unit.parts])
         if prepared.refusals:
             owners = {batch_key(part.batch): (unit, part) for unit in units for part in unit.parts}
@@ -78,7 +78,7 @@ class Checker:
                 self.reject(*owners[batch_key(refusal.batch)], refusal)
         return prepared
 
-    def reject(self, unit: Unit, part: Part, refusal: Refusal) -> None:
+    def reject(self, unit: Unit, part: Part, refusal: RejectedCells) -> None:
         """Pass on the cells of a refusal, or raise if nobody takes rejects."""
         error = refusal.error
         cells = list(refused_cells(part, refusal))

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Literal
 
-from iotpool.client.calls import PinnedCaller
-from iotpool.client.checkpoints import Checkpoints
-from iotpool.client.client import Client
-from iotpool.client.conform import Conformed
-from iotpool.client.pipeline import Pipeline
-from iotpool.client.refusals import Refusal
+from iotpool.client import Client
+from iotpool.cluster.executor import PinnedExecutor
+from iotpool.cluster.flush import Checkpoints
 from iotpool.data.batch import Batch
 from iotpool.errors import DataError, OutcomeUnknown, ServerError
 from iotpool.frame.bulk import BulkSender
-from iotpool.frame.bulk.gain import too_far, too_small
 from iotpool.frame.tally import Tally
+from iotpool.ingest.sender import Pipeline
+from iotpool.schema.cast import Prepared
+from iotpool.schema.rejected import RejectedCells
+from iotpool.tsfile.thresholds import too_far, too_small
 
 log = logging.getLogger("iotpool.frame")
 
@@ -35,7 +35,7 @@ class Delivery:
             self._checkpoints.require()
         self.flushes = bool(durable) and self._checkpoints.allowed
         sessions = client.caller.settings.pool_size * len(client.caller.cluster.nodes)
-        self._width = 1 if isinstance(client.caller, PinnedCaller) else sessions
+        self._width = 1 if isinstance(client.caller, PinnedExecutor) else sessions
         self._pipeline = Pipeline(client.inserter, self._width, tally.answered)
         self._held: deque[tuple[Sequence[Batch], int]] = deque()
         self._held_bytes = 0
@@ -90,7 +90,7 @@ class Delivery:
         self._loaded |= bulk is not None
         self._tally.answered(batches, [])
 
-    def send(self, prepared: Conformed, size: int, bulk: BulkSender | None) -> None:
+    def send(self, prepared: Prepared, size: int, bulk: BulkSender | None) -> None:
         """``size`` is the memory that holding the batches takes, and ``bulk`` comes from `choose`."""
         if self._loading != (bulk is not None):
             self.drain()
@@ -132,7 +132,7 @@ class Delivery:
             self._bulk.close()
             self._bulk = None
 
-    def _on_loaded(self, parts: Sequence[Batch], refusals: list[Refusal]) -> None:
+    def _on_loaded(self, parts: Sequence[Batch], refusals: list[RejectedCells]) -> None:
         self._loaded = True
         try:
             self._tally.answered(parts, refusals)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iotpool._core.merging import compare, shared_moments, take
+from iotpool._core.columns.dedupe import compare, shared_moments, take
 from iotpool.data.batch import Batch, Devices
 from iotpool.frame.parts import Part, Rows
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any, Self
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.errors import Error, OutcomeUnknown
 from iotpool.frame.base import Frame
 from iotpool.frame.checker import Checker, OnReject

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.merging import number_moments, settle, take
+from iotpool._core.columns.dedupe import number_moments, settle, take
 from iotpool.data.batch import Batch, Column
 
 Rows = NDArray[np.int32]

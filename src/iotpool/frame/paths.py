@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.grouping import distinct_rows
+from iotpool._core.columns.sort import distinct_rows
 from iotpool.data.batch import Column, text_at
 from iotpool.data.names import device_path, join_path, split_path
 from iotpool.errors import DataError

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.grouping import group
-from iotpool._core.merging import number_moments, settle, take
-from iotpool._core.values import is_null
+from iotpool._core.columns.dedupe import number_moments, settle, take
+from iotpool._core.columns.sort import group
+from iotpool._core.columns.values import is_null
 from iotpool.data.batch import Batch, Column
 from iotpool.data.columns import to_column
 from iotpool.data.names import column_names
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, Types, parse_type
 from iotpool.errors import DataError
 from iotpool.frame.parts import Part, Rows
@@ -54,7 +54,7 @@ def declare(
     return [Field(place[1], own.get(place, wanted.get(place[1], default))) for place in series]
 
 
-def spread(readings: Readings, clock: Clock, last_wins: bool) -> list[Part]:
+def spread(readings: Readings, clock: TimeConverter, last_wins: bool) -> list[Part]:
     batch, devices, fields = readings.batch, readings.batch.devices, readings.fields
     given = (*dict(fields), *devices.tag_names, *devices.attribute_names)
     stored = dict(zip(given, column_names(given, table=devices.table is not None), strict=True))
@@ -98,7 +98,7 @@ def _rows_by_field(readings: Readings) -> dict[int, Rows]:
     return {name: rows[start:stop] for name, start, stop in runs.tolist() if name != nameless}
 
 
-def _values(readings: Readings, rows: Rows, clock: Clock) -> Column:
+def _values(readings: Readings, rows: Rows, clock: TimeConverter) -> Column:
     if isinstance(readings.values, Column):
         return take(readings.values, rows)
     try:

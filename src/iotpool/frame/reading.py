@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.clock import epoch_counts
-from iotpool.client.client import Client
+from iotpool._core.columns.time_converter import epoch_counts
+from iotpool.client import Client
 from iotpool.data.batch import Batch, Column, Devices, to_batch, to_label
 from iotpool.data.columns import to_column, to_ticks
 from iotpool.data.names import column_names, declared_types, device_path, table_name

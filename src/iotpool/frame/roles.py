@@ -4,11 +4,11 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from iotpool.client.schema import Series
 from iotpool.data.names import backquote
 from iotpool.data.types import Types
 from iotpool.errors import DataError
 from iotpool.frame.base import Frame, Kind, label_name
+from iotpool.schema.cache import Series
 
 _SHOWN = 12
 _TIMES = (Kind.DATETIME, Kind.DATE)

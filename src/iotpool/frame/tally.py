@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from iotpool.client.conform import Conformed
-from iotpool.client.refusals import Refusal, error_for
 from iotpool.data.batch import Batch, Column
 from iotpool.errors import ServerError
 from iotpool.frame.checker import Checker, batch_key, refused_cells
@@ -14,6 +12,8 @@ from iotpool.frame.parts import Part
 from iotpool.frame.units import Unit
 from iotpool.protocol.status import EXPIRED, WRONG_TYPE
 from iotpool.protocol.tablets import Group
+from iotpool.schema.cast import Prepared
+from iotpool.schema.rejected import RejectedCells, error_for
 
 _MAX_REFUSALS = 10_000
 
@@ -22,7 +22,7 @@ class Tally:
     def __init__(self, checker: Checker, takes_rejects: bool) -> None:
         self._checker, self._takes_rejects = checker, takes_rejects
         self._owners: dict[tuple[int, int], tuple[Unit, Part]] = {}
-        self._refusals: dict[tuple[str, tuple[str, ...]], Refusal] = {}
+        self._refusals: dict[tuple[str, tuple[str, ...]], RejectedCells] = {}
         self._secured = (0, 0)
         self.rows = self.points = 0
         self.rows_passed = 0.0
@@ -33,7 +33,7 @@ class Tally:
         self._owners.update({batch_key(part.batch): (unit, part) for unit in units for part in unit.parts})
         self._await(units, batches)
 
-    def revise(self, batches: Sequence[Batch], prepared: Conformed) -> None:
+    def revise(self, batches: Sequence[Batch], prepared: Prepared) -> None:
         """Expect what is left of these batches after they were prepared again."""
         for refusal in prepared.refusals:
             self._checker.reject(*self._owners[batch_key(refusal.batch)], refusal)
@@ -42,7 +42,7 @@ class Tally:
             unit.sent -= batch.rows
         self._await(dict.fromkeys(units), prepared.batches)
 
-    def answered(self, group: Group, refusals: list[Refusal]) -> None:
+    def answered(self, group: Group, refusals: list[RejectedCells]) -> None:
         for refusal in refusals:
             self._refused(refusal)
         for batch in group:
@@ -88,7 +88,7 @@ class Tally:
             for part in unit.parts:
                 del self._owners[batch_key(part.batch)]
 
-    def _refused(self, refusal: Refusal) -> None:
+    def _refused(self, refusal: RejectedCells) -> None:
         unit, part = self._owners[batch_key(refusal.batch)]
         self.points -= refusal.points()
         if self._takes_rejects and _is_about_data(refusal):
@@ -104,5 +104,5 @@ class Tally:
             self._refusals[key] = replace(refusal, batch=bare, rows=first.copy())
 
 
-def _is_about_data(refusal: Refusal) -> bool:
+def _is_about_data(refusal: RejectedCells) -> bool:
     return not isinstance(refusal.error, ServerError) or refusal.error.code in (WRONG_TYPE, EXPIRED)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.values import mixed_type
+from iotpool._core.columns.values import mixed_type
 from iotpool.data.types import UNTYPED, DataType, Types
 from iotpool.frame.base import Frame, label_name
 from iotpool.frame.checker import Checker

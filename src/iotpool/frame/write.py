@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.data.names import split_series
 from iotpool.errors import DataError
 from iotpool.frame.base import Frame, label_name

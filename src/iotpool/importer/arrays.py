@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from iotpool._core.grouping import distinct_rows
+from iotpool._core.columns.sort import distinct_rows
 from iotpool.data.batch import Column
 from iotpool.data.types import DataType
 

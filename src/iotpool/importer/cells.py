@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from iotpool._core.numerals import Kind, scan
+from iotpool._core.text.parse_number import Kind, scan
 from iotpool.importer.arrays import (
     Array,
     Mask,

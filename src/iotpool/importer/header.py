@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from iotpool._core.numerals import MISSING_WORDS
+from iotpool._core.text.parse_number import MISSING_WORDS
 from iotpool.importer.time_columns import time_name_rank
 
 SAMPLE_ROWS = 500

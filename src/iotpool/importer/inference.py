@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from iotpool._core.numerals import Kind
-from iotpool._core.timetext import Order
+from iotpool._core.text.parse_number import Kind
+from iotpool._core.text.parse_time import Order
 from iotpool.data.types import DataType
 from iotpool.importer.cells import Notation
 from iotpool.importer.survey import Survey

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from iotpool._core.lines import count_lines
+from iotpool._core.text.csv_normalize import count_lines
 from iotpool.errors import DataError
 
 MAX_LINE_BYTES = 16 << 20

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from iotpool._core.numerals import Kind
+from iotpool._core.text.parse_number import Kind
 from iotpool.data.columns import to_column
 from iotpool.data.names import column_name, column_names, device_path
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
 from iotpool.importer.cells import Notation
@@ -81,7 +81,12 @@ class FilePlan:
 
 class Plan:
     def __init__(
-        self, surveys: list[Survey], options: Options, clock: Clock, tag_order: TagOrder, lookup: Lookup
+        self,
+        surveys: list[Survey],
+        options: Options,
+        clock: TimeConverter,
+        tag_order: TagOrder,
+        lookup: Lookup,
     ) -> None:
         self.surveys, self._options, self._tag_order = surveys, options, tag_order
         #: By the place of the survey; a file without rows has none.
@@ -231,7 +236,7 @@ def _label_columns(file: FilePlan) -> dict[_Series, str]:
     return {(roles.target, name): label for name, label in zip(names, labels, strict=True)}
 
 
-def _own_type(arrow_type: Any, clock: Clock) -> DataType | None:
+def _own_type(arrow_type: Any, clock: TimeConverter) -> DataType | None:
     if arrow_type is None:
         return None
     if pa.types.is_decimal(arrow_type):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from iotpool.data.tags import TagOrder
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.importer.converting import Converted, Converter
 from iotpool.importer.inputs import Input
 from iotpool.importer.options import Options
@@ -24,7 +24,7 @@ from iotpool.importer.survey import Survey, Surveyor
 class ServerFacts:
     """What reading needs to know of the server. The defaults describe an empty one."""
 
-    clock: Clock
+    clock: TimeConverter
     destination: Destination
     lookup: Lookup = lambda targets, _: [{}] * len(targets)
     tag_order: TagOrder = field(default_factory=TagOrder)

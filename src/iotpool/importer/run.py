@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.data.names import table_name
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError
 from iotpool.frame import Loader
 from iotpool.importer.describe import counted, describe
@@ -121,7 +121,7 @@ class Import:
     def check_alone(self, *, table: bool) -> ImportReport:
         """A dry run with no server, for one that counts milliseconds and is empty."""
         self._started = time.monotonic()
-        clock = Clock("ms", self._options.zone, self._options.time_unit)
+        clock = TimeConverter("ms", self._options.zone, self._options.time_unit)
         sender = Sender(None, self._rejects, Position())
         self._send(self._read(ServerFacts(clock, Destination(table))), sender, None)
         return self._report(sender.position, durable=False)
@@ -203,7 +203,7 @@ class Import:
 
 def _server_facts(client: Client, options: Options) -> ServerFacts:
     own = client.clock
-    clock = Clock(own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit)
+    clock = TimeConverter(own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit)
     if not client.table_model:
 
         def lookup(devices: Sequence[str], names: Sequence[str]) -> list[Types]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from iotpool._core.timetext import Form
+from iotpool._core.text.parse_time import Form
 from iotpool.importer.arrays import (
     Array,
     Mask,

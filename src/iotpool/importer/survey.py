@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from iotpool._core.numerals import Kind
-from iotpool._core.timetext import Form, Order
+from iotpool._core.text.parse_number import Kind
+from iotpool._core.text.parse_time import Form, Order
 from iotpool.importer.arrays import Array, as_text, is_in, present, to_numpy
 from iotpool.importer.cells import Cells, Counts, NullWords
 from iotpool.importer.options import Options

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from iotpool._core.timetext import Form
+from iotpool._core.text.parse_time import Form
 from iotpool.importer.arrays import Array
 from iotpool.importer.times import TimeCells
 

@@ -8,8 +8,8 @@ from statistics import median_low
 import numpy as np
 import pyarrow as pa
 
-from iotpool._core.timetext import Form, Order
-from iotpool.data.time import Clock, parse_zone
+from iotpool._core.text.parse_time import Form, Order
+from iotpool.data.time import TimeConverter, parse_zone
 from iotpool.errors import DataError
 from iotpool.importer.inference import ORDER_NAMES, date_order
 from iotpool.importer.options import Options, in_option_terms
@@ -36,7 +36,7 @@ _UNIT_IN_NAME = re.compile(r"(?i)[(\[_ /](?:([mnu]?s)(?:ec)?|seconds?|min|h)[)\]
 
 @dataclass(frozen=True)
 class TimePlan:
-    clock: Clock
+    clock: TimeConverter
     order: Order | None
     #: The forms that are times in this file; a stray number among dates is not one.
     forms: tuple[Form, ...]
@@ -55,7 +55,7 @@ class TimePlan:
         return ticks, refusals
 
 
-def plan_time(survey: Survey, clock: Clock, options: Options, orders_of_like_files: int) -> TimePlan:
+def plan_time(survey: Survey, clock: TimeConverter, options: Options, orders_of_like_files: int) -> TimePlan:
     assert survey.scanner is not None
     name = " ".join(survey.scanner.roles.time)
     _check_readable(survey, options, name)
@@ -82,7 +82,7 @@ def _check_readable(survey: Survey, options: Options, name: str) -> None:
         )
 
 
-def _in_stated_zone(clock: Clock, options: Options, name: str) -> Clock:
+def _in_stated_zone(clock: TimeConverter, options: Options, name: str) -> TimeConverter:
     """An offset in the column's name is that of all its times."""
     stated = _OFFSET_IN_NAME.search(name)
     if stated is None:
@@ -90,10 +90,10 @@ def _in_stated_zone(clock: Clock, options: Options, name: str) -> Clock:
     zone = (stated[1] or "UTC").replace(" ", "").replace("\u2212", "-")
     if options.zone and parse_zone(options.zone).utcoffset(None) != parse_zone(zone).utcoffset(None):
         raise DataError(f"its name says {stated[0]}, unlike --zone; leave that out, or correct the name")
-    return Clock(clock.precision, zone, clock.time_unit)
+    return TimeConverter(clock.precision, zone, clock.time_unit)
 
 
-def _plan(survey: Survey, clock: Clock, options: Options, order: Order | None, name: str) -> TimePlan:
+def _plan(survey: Survey, clock: TimeConverter, options: Options, order: Order | None, name: str) -> TimePlan:
     assert survey.scanner is not None
     units = dict(zip(survey.source.names, survey.source.units, strict=False))
     label = " ".join([name, *filter(None, map(units.get, survey.scanner.roles.time))])
@@ -120,7 +120,7 @@ def _plan(survey: Survey, clock: Clock, options: Options, order: Order | None, n
     return TimePlan(clock, order, tuple(forms), ", ".join(parts), origin)
 
 
-def _origin(text: str, clock: Clock) -> int:
+def _origin(text: str, clock: TimeConverter) -> int:
     times, certain = TimeCells.scan(pa.array([text], pa.string())).in_order(None)
     if times.forms[0] < Form.DATE or not certain[0]:
         raise DataError(f"--time-origin must be like 2024-01-31T14:05:09+01:00, not {text!r}")
@@ -130,7 +130,7 @@ def _origin(text: str, clock: Clock) -> int:
     return int(ticks[0])
 
 
-def _check_numbers(survey: Survey, clock: Clock, name: str) -> None:
+def _check_numbers(survey: Survey, clock: TimeConverter, name: str) -> None:
     """Refuses numbers that are probably not in the unit that they would be taken for."""
     typical = median_low(survey.time_numbers or [0])
     fractional = survey.time_forms[Form.FRACTION] * 10 > survey.time_forms[Form.INTEGER]

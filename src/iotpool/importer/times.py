@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from iotpool._core.column import Column
-from iotpool._core.timetext import Form, Order, scan
-from iotpool.data.time import PER_SECOND, Clock
+from iotpool._core.columns.column import Column
+from iotpool._core.text.parse_time import Form, Order, scan
+from iotpool.data.time import PER_SECOND, TimeConverter
 from iotpool.data.types import DataType
 from iotpool.importer.arrays import (
     Array,
@@ -129,7 +129,7 @@ class TimeCells:
         times = self if order == Order.DAY else TimeCells(*scan(*string_buffers(self.text), order))
         return times, self.orders & int(order) != 0
 
-    def ticks(self, clock: Clock, wanted: Mask) -> tuple[Ticks, Refusals]:
+    def ticks(self, clock: TimeConverter, wanted: Mask) -> tuple[Ticks, Refusals]:
         """The ticks of the wanted rows, and those among them that the clock refuses."""
         ticks = np.zeros(len(self.forms), np.int64)
         refused_rows = defaultdict(list)
@@ -147,12 +147,12 @@ class TimeCells:
                 refused_rows[reason].append(rows[place])
         return ticks, [(np.array(rows), in_option_terms(reason)) for reason, rows in refused_rows.items()]
 
-    def _from_numbers(self, rows: Rows, clock: Clock) -> Ticks:
+    def _from_numbers(self, rows: Rows, clock: TimeConverter) -> Ticks:
         ticks = clock.row_times(Column(DataType.INT64, self.seconds[rows]))
         per_unit = clock.per_second // PER_SECOND[clock.time_unit or clock.precision]
         return ticks + self.nanos[rows].astype(np.int64) * per_unit // _GIGA if per_unit > 1 else ticks
 
-    def _from_moments(self, rows: Rows, clock: Clock) -> Ticks:
+    def _from_moments(self, rows: Rows, clock: TimeConverter) -> Ticks:
         naive = bool(self.forms[rows[0]] != Form.ZONED)
         ticks = clock.row_times(clock.instants(Column(DataType.INT64, self.seconds[rows]), "s", naive))
         return ticks + self.nanos[rows] // (_GIGA // clock.per_second)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from iotpool._core.timetext import Form
+from iotpool._core.text.parse_time import Form
 from iotpool.data.columns import to_column
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.importer.arrays import Array, present, to_arrow, without
@@ -67,7 +67,7 @@ def from_arrow(array: Array, time: TimePlan) -> Values:
     return Values(array)
 
 
-def _unfit_rows(array: Array, first: int, clock: Clock) -> Iterator[int]:
+def _unfit_rows(array: Array, first: int, clock: TimeConverter) -> Iterator[int]:
     try:
         to_column(array, clock, "")
     except DataError:

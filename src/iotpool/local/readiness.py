@@ -3,7 +3,7 @@
 import ssl
 from contextlib import closing
 
-from iotpool.client.discovery import short_result
+from iotpool.cluster.discovery import short_result
 from iotpool.errors import AuthError, Error
 from iotpool.local.folder import HOST
 from iotpool.protocol.address import Address

@@ -9,7 +9,7 @@ from itertools import takewhile
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from iotpool._core.locking import synchronized
+from iotpool._core.pool.locking import synchronized
 from iotpool.errors import DataError, PoolClosed, PoolTimeout, WriteError
 from iotpool.mqtt.receipt import Receipt
 from iotpool.mqtt.records import Row, RowBatch

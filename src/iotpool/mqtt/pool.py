@@ -11,7 +11,7 @@ from typing import Any
 from paho.mqtt.enums import MQTTProtocolVersion
 
 from iotpool.data.rows import RowRecord
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError, PoolClosed, WriteError
 from iotpool.mqtt.connection import LARGEST_PACKET, PACKET_OVERHEAD, Broker, Connection
 from iotpool.mqtt.dispatcher import Dispatcher
@@ -135,7 +135,7 @@ class MqttPool(Pool[Publisher]):
         self._max_record_size = max_message_size or IOTDB_MESSAGE_SIZE
         self._size_limit = broker.max_message_size
         self._knows_limit = broker.protocol != MQTTProtocolVersion.MQTTv5  # which tells it on connecting
-        self._encoder = RowEncoder(Clock(precision, zone_id, time_unit))
+        self._encoder = RowEncoder(TimeConverter(precision, zone_id, time_unit))
         self._outbox = Outbox(
             count("max_pending", max_pending, 1, 10**9),
             seconds("wait_timeout", wait_timeout, allow_zero=True),

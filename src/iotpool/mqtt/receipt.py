@@ -5,7 +5,7 @@ from concurrent.futures._base import FINISHED, RUNNING
 from threading import Condition, RLock
 from typing import Any
 
-from iotpool._core.locking import synchronized
+from iotpool._core.pool.locking import synchronized
 
 
 class Receipt(Future[None]):

@@ -7,11 +7,11 @@ import json
 from functools import lru_cache
 from typing import NamedTuple
 
-from iotpool._core.payload import encode_row
+from iotpool._core.rpc.mqtt_payload import encode_row
 from iotpool.data.names import column_names, declared_types, tree_node
 from iotpool.data.rows import RowRecord
 from iotpool.data.tags import TagOrder, refuse_attributes
-from iotpool.data.time import Clock
+from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 class RowEncoder:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: TimeConverter) -> None:
         self._clock = clock
         self._tag_order = TagOrder()
 
@@ -98,7 +98,7 @@ def _head(device: str, names: tuple[str, ...]) -> bytes:
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))[:-1].encode() + b',"timestamps":['
 
 
-def _check_types(record: RowRecord, clock: Clock) -> None:
+def _check_types(record: RowRecord, clock: TimeConverter) -> None:
     """The server infers a new series' type from the text, so a declared type must be that one."""
     for name, wanted in (declared_types(record.types, table=False) or {}).items():
         names, values = encode_row({name: record.fields.get(name)}, clock)

@@ -1,6 +1,6 @@
 """Pools that count, wait, make and destroy. They know nothing of IoTDB or MQTT."""
 
-from iotpool._core.lease import Lease
+from iotpool._core.pool.lease import Lease
 from iotpool.pool.group import PoolGroup
 from iotpool.pool.interface import PoolLike, PoolStats
 from iotpool.pool.pool import Pool

@@ -7,9 +7,9 @@ from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from iotpool._core.lease import Lease
-from iotpool._core.lender import Member, Route, Router
-from iotpool._core.locking import synchronized
+from iotpool._core.pool.acquire import Member, Route, Router
+from iotpool._core.pool.lease import Lease
+from iotpool._core.pool.locking import synchronized
 from iotpool.errors import NoSuchService, PoolClosed, PoolTimeout
 from iotpool.pool.interface import CountCallback, PoolStats, StateCallback
 from iotpool.pool.notifier import Listener

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from iotpool._core.lease import Lease
+from iotpool._core.pool.lease import Lease
 
 T = TypeVar("T")
 CountCallback = Callable[[Any, int], object]

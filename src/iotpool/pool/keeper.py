@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from iotpool._core.shelf import Shelf, Slot
+from iotpool._core.pool.slots import Shelf, Slot
 from iotpool.errors import AuthError, ConnectError
 from iotpool.pool.notifier import Notifier
 from iotpool.pool.process import log, spawn

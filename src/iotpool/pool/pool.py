@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from iotpool._core.lease import Lease
-from iotpool._core.lender import Lender
-from iotpool._core.shelf import Shelf
+from iotpool._core.pool.acquire import Lender
+from iotpool._core.pool.lease import Lease
+from iotpool._core.pool.slots import Shelf
 from iotpool.errors import PoolClosed, PoolTimeout
 from iotpool.pool.interface import CountCallback, PoolStats, StateCallback
 from iotpool.pool.keeper import Keeper, Policy

@@ -2,7 +2,7 @@
 
 import zlib
 
-from iotpool._core.deltas import encode_deltas
+from iotpool._core.rpc.deltas import encode_deltas
 from iotpool.protocol.messages import BINARY
 
 FIRST_VERSION = (2, 0, 12)

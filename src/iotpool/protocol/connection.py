@@ -11,7 +11,7 @@ from ssl import SSLContext
 from time import monotonic
 from typing import Any, Literal, Self, TypeVar
 
-from iotpool._core.exchange import Channel
+from iotpool._core.rpc.channel import Channel
 from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
 from iotpool.pool.network import open_socket
 from iotpool.protocol import structs

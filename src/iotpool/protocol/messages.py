@@ -9,7 +9,7 @@ from thrift.protocol.TCompactProtocol import TCompactProtocolAccelerated
 from thrift.Thrift import TApplicationException, TMessageType, TType
 from thrift.transport.TTransport import TMemoryBuffer
 
-from iotpool._core.framing import check_frame
+from iotpool._core.rpc.thrift_validate import check_frame
 from iotpool.errors import ServerError
 from iotpool.protocol import structs
 

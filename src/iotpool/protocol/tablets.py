@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from iotpool._core.tablet import encode_tablets
+from iotpool._core.rpc.tablet import encode_tablets
 from iotpool.data.batch import Batch
 from iotpool.data.names import tree_node
 

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
-from iotpool._core.exchange import Channel, frame_size
+from iotpool._core.rpc.channel import Channel, frame_size
 from iotpool.protocol.messages import PREFIX_SIZE
 
 T = TypeVar("T")

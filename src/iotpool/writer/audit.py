@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool.client.client import Client
-from iotpool.client.conform import conform
-from iotpool.client.schema import targets_of
+from iotpool.client import Client
 from iotpool.data.accumulate import RowLog, Sheets, device_of
 from iotpool.data.batch import Batch
 from iotpool.data.time import PER_SECOND
 from iotpool.errors import AuthError, Error
+from iotpool.schema.cache import targets_of
+from iotpool.schema.cast import conform
 from iotpool.writer.failures import is_passing
 from iotpool.writer.readback import read_back
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from iotpool._core.accumulator import Accumulator
+from iotpool._core.rows.accumulator import Accumulator
 from iotpool.data.accumulate import RowLog
 from iotpool.writer.failures import Report, SpoolError, count_rows
 from iotpool.writer.flow import Flow, Mark

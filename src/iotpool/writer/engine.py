@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.writer.dispatch import Dispatcher
 from iotpool.writer.failures import Fault, NotDrained, Report, count_rows

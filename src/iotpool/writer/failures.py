@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from iotpool.client.retry import RETRIABLE
+from iotpool.cluster.retry import RETRIABLE
 from iotpool.data.accumulate import RowLog
 from iotpool.errors import AuthError, Error, PoolClosed, PoolTimeout, WriteError
 from iotpool.protocol.status import NO_PERMISSION

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
-from iotpool._core.accumulator import Accumulator
+from iotpool._core.rows.accumulator import Accumulator
 from iotpool.data.accumulate import RowLog
 
 PART_BYTES = 3 * 2**19

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.writer.audit import Priors
 from iotpool.writer.failures import Report, is_passing, refused_cells
 from iotpool.writer.flow import Flow, Part

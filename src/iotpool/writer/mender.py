@@ -8,7 +8,7 @@ from time import monotonic
 
 import numpy as np
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.data.accumulate import RowLog
 from iotpool.errors import OutcomeUnknown, PoolTimeout
 from iotpool.protocol.status import EXPIRED

@@ -4,14 +4,14 @@ from collections.abc import Hashable, Iterator
 from datetime import date
 from typing import Any
 
-from iotpool.client.client import Client
-from iotpool.client.schema import Series, targets_of
-from iotpool.client.sql import query
+from iotpool.client import Client
 from iotpool.data.accumulate import device_of
 from iotpool.data.batch import Batch
 from iotpool.data.names import backquote, split_series, sql_name, sql_path
 from iotpool.data.types import DataType
 from iotpool.protocol.tablets import halves
+from iotpool.query.statements import query
+from iotpool.schema.cache import Series, targets_of
 
 _DEVICES_A_QUERY = 256
 _SPARE_ROWS = 1000

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from iotpool.client.client import Client
+from iotpool.client import Client
 from iotpool.data.accumulate import RowLog
 from iotpool.data.batch import Batch
 from iotpool.errors import Error

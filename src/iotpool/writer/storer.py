@@ -6,12 +6,12 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool.client.calls import Caller
-from iotpool.client.client import Client
-from iotpool.client.inserts import Inserter
+from iotpool.client import Client
+from iotpool.cluster.executor import Executor
 from iotpool.data.accumulate import RowLog, Sheets
 from iotpool.data.batch import Batch
 from iotpool.errors import AuthError, DataError, PoolClosed
+from iotpool.ingest.inserter import Inserter
 from iotpool.protocol.status import INTERNAL_ERROR, SEVERAL_ERRORS, UNCLASSIFIED
 from iotpool.writer.failures import Fault, is_passing
 
@@ -26,7 +26,7 @@ Look = Callable[[Sequence[Batch]], None]
 class Storer:
     def __init__(self, client: Client) -> None:
         self._table = client.table_model
-        self._caller = _RevocableCaller(client.caller.settings, client.caller.cluster)
+        self._caller = _RevocableExecutor(client.caller.settings, client.caller.cluster)
         self._inserter = Inserter(self._caller, client.schema)
 
     def revoke(self) -> None:
@@ -88,7 +88,7 @@ class Storer:
         return faults, duplicates
 
 
-class _RevocableCaller(Caller):
+class _RevocableExecutor(Executor):
     is_revoked = False
 
     def require_writable(self) -> None:

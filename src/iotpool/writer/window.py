@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from time import monotonic
 
-from iotpool.client.calls import Caller
+from iotpool.cluster.executor import Executor
 from iotpool.data.accumulate import RowLog
 from iotpool.writer.receipts import PackedLog, Receipt
 
@@ -24,7 +24,7 @@ class Window:
     for hours. Hence receipts that are no longer ``recent`` stay in the ``reserve`` while the stream goes on.
     """
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Executor) -> None:
         self.recent: deque[Receipt] = deque()
         self.reserve: deque[Receipt] = deque()
         self.deleting = 0

@@ -10,8 +10,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Self
 
-from iotpool.client.checkpoints import Checkpoints
-from iotpool.client.client import Client
+from iotpool.client import Client
+from iotpool.cluster.flush import Checkpoints
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.types import Types
 from iotpool.errors import DataError, OutcomeUnknown, PoolClosed, PoolTimeout, WriteError

@@ -4,18 +4,18 @@ import queue
 import threading
 from contextlib import ExitStack
 
-from iotpool.client.calls import Caller
-from iotpool.client.retry import RETRIABLE, Retry
+from iotpool.cluster.executor import Executor
+from iotpool.cluster.retry import RETRIABLE, Retry
 from iotpool.errors import ConnectError, OutcomeUnknown, PoolTimeout
 from iotpool.pool.process import spawn
-from iotpool.protocol.transfer import Transfer
-from iotpool.protocol.tsfile import TsFile
+from iotpool.tsfile.encode import TsFile
+from iotpool.tsfile.upload import Transfer
 
 
 class Courier:
     """Its thread reads only finished files, never the caller's data."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Executor) -> None:
         self._caller = caller
         self._files: queue.SimpleQueue[TsFile | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from iotpool.client.client import Client
-from iotpool.client.sql import query
+from iotpool.client import Client
 from iotpool.data.batch import Batch
 from iotpool.data.names import split_series, sql_name, sql_path
 from iotpool.errors import AuthError
+from iotpool.query.statements import query
 
 # Asking about every row would cost more than the load saves.
 _DEVICES, _CELLS = 3, 10_000

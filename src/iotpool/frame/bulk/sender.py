@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from iotpool.client.checkpoints import Checkpoints
-from iotpool.client.client import Client
-from iotpool.client.refusals import Refusal
+from iotpool.client import Client
+from iotpool.cluster.flush import Checkpoints
 from iotpool.data.batch import Batch
 from iotpool.errors import OutcomeUnknown, ServerError
-from iotpool.frame.bulk import gain
 from iotpool.frame.bulk.courier import Courier
-from iotpool.frame.bulk.facts import Facts
-from iotpool.frame.bulk.files import Files, by_partition
 from iotpool.frame.bulk.gaps import leaves_gaps
-from iotpool.frame.bulk.pilots import Pilots
-from iotpool.frame.bulk.policy import Policy
-from iotpool.protocol.pieces import Catalog
 from iotpool.protocol.status import TransientError
-from iotpool.protocol.tsfile import TsFile
+from iotpool.schema.rejected import RejectedCells
+from iotpool.schema.server_config import ServerConfig
+from iotpool.tsfile import thresholds as gain
+from iotpool.tsfile.eligibility import Policy
+from iotpool.tsfile.encode import TsFile
+from iotpool.tsfile.pieces import Catalog
+from iotpool.tsfile.pre_inserts import Pilots
+from iotpool.tsfile.split import Files, by_partition
 
 _PILOT_ROUNDS = 5
 _MOST_IN_FLIGHT = 3  # The server spends part of each load waiting for its disk.
@@ -34,11 +34,11 @@ class BulkSender:
     def __init__(
         self,
         client: Client,
-        on_done: Callable[[Sequence[Batch], list[Refusal]], None],
+        on_done: Callable[[Sequence[Batch], list[RejectedCells]], None],
         on_refused: Callable[[Sequence[Batch], str], None],
     ) -> None:
         self._client, self._on_done, self._on_refused = client, on_done, on_refused
-        self._facts, self._checkpoints = Facts(client.caller), Checkpoints(client.caller)
+        self._facts, self._checkpoints = ServerConfig(client.caller), Checkpoints(client.caller)
         self._policy, self._pilots = Policy(client, self._facts, self._checkpoints), Pilots()
         self._couriers: list[Courier] = []
         self._flights: list[tuple[Courier, list[Batch]]] = []

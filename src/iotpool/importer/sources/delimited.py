@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from iotpool._core.lines import Verdict, count_lines, is_plain, tidy
+from iotpool._core.text.csv_normalize import Verdict, count_lines, is_plain, tidy
 from iotpool.importer.arrays import Rows, one_array
 from iotpool.importer.inputs import MAX_LINE_BYTES, Input
 from iotpool.importer.options import Options

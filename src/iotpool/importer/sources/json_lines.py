@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from iotpool._core.lines import count_lines
+from iotpool._core.text.csv_normalize import count_lines
 from iotpool.importer.arrays import Rows, compute, one_array, present
 from iotpool.importer.inputs import Input
 from iotpool.importer.options import Options

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from iotpool._core.lines import Verdict, tidy
+from iotpool._core.text.csv_normalize import Verdict, tidy
 from iotpool.data.types import DataType
 from iotpool.importer.header import SAMPLE_ROWS, Header, find_header
 from iotpool.importer.inputs import Input

@@ -1,0 +1,15 @@
+from iotpool._core.columns.time_converter cimport TimeConverter
+from iotpool._core.columns.scalar cimport DOUBLE, UNTYPED, Scalar
+
+
+cdef object read_other(object value, Scalar* out, TimeConverter clock)
+cdef dict snapshot(object mapping, str what)
+
+
+cdef inline object read_scalar(object value, Scalar* out, TimeConverter clock):
+    """Read a Python value in its own type; a null is UNTYPED. Keep the result while ``out.data`` is used."""
+    if type(value) is not float:
+        return read_other(value, out, clock)
+    out.real = <double>value
+    out.type = DOUBLE if out.real == out.real else UNTYPED
+    return None

@@ -1,5 +1,0 @@
-from collections.abc import Sequence
-
-from iotpool._core.vector import Vector
-
-def decode(blocks: list[bytes], kinds: Sequence[int | None]) -> list[Vector | None]: ...

@@ -1,0 +1,1 @@
+"""Typed columns, and the batches that are made of them."""

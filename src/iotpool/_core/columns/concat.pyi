@@ -1,0 +1,3 @@
+from iotpool._core.columns.column import Column
+
+def join_columns(columns: tuple[Column, ...], type: int) -> Column: ...

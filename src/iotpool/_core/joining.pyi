@@ -1,3 +1,0 @@
-from iotpool._core.column import Column
-
-def join_columns(columns: tuple[Column, ...], type: int) -> Column: ...

@@ -1,0 +1,1 @@
+"""Hands a pool's resources to borrowers and takes them back."""

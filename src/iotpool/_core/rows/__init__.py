@@ -1,0 +1,1 @@
+"""Collects single rows, and turns them into batches."""

@@ -1,0 +1,1 @@
+"""Encodes requests, exchanges them with a server, and decodes the replies."""

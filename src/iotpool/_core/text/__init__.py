@@ -1,0 +1,1 @@
+"""Parses delimited text, numbers and times."""

@@ -1,8 +1,0 @@
-import numpy as np
-from numpy.typing import NDArray
-
-from iotpool._core.column import Column
-from iotpool._core.tsfile_pages import Pages
-
-def lay_out(pages: Pages, ids: Column, names: Column) -> tuple[memoryview, int, NDArray[np.int64]]: ...
-def encoding(type: int) -> int: ...

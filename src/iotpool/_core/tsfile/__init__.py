@@ -1,0 +1,1 @@
+"""Encodes the data of a TsFile."""

@@ -1,0 +1,111 @@
+"""Measures the link to the server, and compresses tablets where it is slow enough for that to pay."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from iotpool.data.batch import Batch
+from iotpool.errors import OutcomeUnknown, ServerError
+from iotpool.pool.process import after_fork
+from iotpool.protocol import compression
+from iotpool.protocol.connection import Connection
+from iotpool.protocol.structs import TPipeTransferReq
+from iotpool.protocol.tablets import REQUEST_BYTES, Group, row_bytes
+
+if TYPE_CHECKING:
+    from iotpool.cluster.executor import Executor
+
+SLOW = 25e6
+"""Bytes a second. Compressing runs at about four times that."""
+
+_WORTH_A_PROBE = 2**17
+_WORTH_COMPRESSING = 2**11
+_WORTH_A_REQUEST = 2**13
+_ROUND_TRIPS_A_REQUEST = 2
+_SECONDS_A_REQUEST = 4
+_FAR = 0.01
+_LIFETIME = 60.0
+_PADDING = 2**15
+_MOST_PROBES, _PROBING_SECONDS, _PROBE_TIMEOUT = 6, 0.04, 10.0
+
+
+class Link:
+    """Timing inserts would measure the server's work too, so it times a call that only carries padding."""
+
+    def __init__(self) -> None:
+        self.round_trip = 0.0
+        """In seconds, as of the last probe."""
+        self._rate, self._expires = math.inf, -math.inf
+        self._renew_lock()
+        after_fork(self, Link._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def request_bytes(self, caller: "Executor", batches: Sequence[Batch]) -> int:
+        """Smaller on a slow link, lest requests that share it time out; larger on a long one, to fill it."""
+        if self._is_slow(caller, sum([8 * batch.rows * len(batch.names) for batch in batches])):
+            return int(min(max(self._rate * _SECONDS_A_REQUEST, _WORTH_A_PROBE), REQUEST_BYTES))
+        return 2 * REQUEST_BYTES if self.round_trip > _FAR else REQUEST_BYTES
+
+    def shrink(self, caller: "Executor", request: bytes) -> bytes:
+        """The request in the form that will arrive soonest."""
+        size = len(request)
+        if size >= _WORTH_COMPRESSING and compression.can_compress(request) and self._is_slow(caller, size):
+            return compression.compress(request)
+        return request
+
+    def regroup(self, caller: "Executor", groups: Iterable[Group]) -> Iterator[Group]:
+        """Gives each tree device a request, which can be compressed, where that is worth the round trips."""
+        for group in groups:
+            if _count_tablets(group) > 1 and self.compresses(caller, group):
+                yield from ([batch.replace(runs=run)] for batch in group for run in batch.runs)
+            else:
+                yield group
+
+    def compresses(self, caller: "Executor", batches: Sequence[Batch]) -> bool:
+        """Whether these would travel as compressed tablets."""
+        size, tablets = sum([batch.rows * row_bytes(batch) for batch in batches]), _count_tablets(batches)
+        return (
+            size >= tablets * _WORTH_A_REQUEST
+            and self._is_slow(caller, size)
+            and (tablets == 1 or size >= tablets * _ROUND_TRIPS_A_REQUEST * self._rate * self.round_trip)
+        )
+
+    def _is_slow(self, caller: "Executor", size: int) -> bool:
+        is_due = size >= _WORTH_A_PROBE and monotonic() > self._expires
+        if is_due and caller.server.version >= compression.FIRST_VERSION:
+            with suppress(OutcomeUnknown, ServerError):  # The insert will meet it too, and judge it.
+                caller.call(self._probe_once, resend=False)
+        return self._rate < SLOW
+
+    def _probe_once(self, connection: Connection) -> None:
+        """The session comes before the lock, since those who wait for the lock may hold all the others."""
+        with self._lock:
+            if monotonic() > self._expires:
+                try:
+                    self._probe(connection)
+                finally:
+                    self._expires = monotonic() + _LIFETIME
+
+    def _probe(self, connection: Connection) -> None:
+        """The best of a few, since TCP starts slowly and a busy machine answers late."""
+        padding = TPipeTransferReq(0, 0, bytes(_PADDING))  # The call takes no argument, and skips this.
+        spent = rate = 0.0
+        for done in range(1, _MOST_PROBES + 1):
+            round_trip, start = connection.quickest_call, monotonic()
+            connection.call("getProperties", padding, timeout=min(connection.timeout, _PROBE_TIMEOUT))
+            # Beside a busy thread, our own clock would mostly time the wait for the GIL. TLS has no other.
+            seconds = connection.channel.answered_after or monotonic() - start
+            spent, rate = spent + seconds, max(rate, _PADDING / max(seconds - round_trip, 1e-6))
+            round_trip = min(round_trip, seconds)
+            if rate >= SLOW or (done > 1 and spent > _PROBING_SECONDS):
+                break
+        self._rate, self.round_trip = rate, round_trip
+
+
+def _count_tablets(batches: Sequence[Batch]) -> int:
+    return sum([len(batch.runs) if batch.devices.table is None else 1 for batch in batches])

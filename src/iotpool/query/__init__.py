@@ -1,0 +1,1 @@
+"""Runs SQL, and reads its results."""

@@ -1,0 +1,1 @@
+"""Turns batches into TsFiles, which a server loads faster than tablets."""
