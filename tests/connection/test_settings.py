@@ -66,6 +66,9 @@ def test_a_bad_url_is_refused_without_quoting_it(url):
         ({"request_timeout": "5"}, "request_timeout"),
         ({"time_unit": "days"}, "time_unit"),
         ({"retry_timeout": float("nan")}, "retry_timeout"),
+        ({"durable": "no"}, "durable must be True or False"),
+        ({"checkpoint_interval": 0}, "checkpoint_interval"),
+        ({"whole_numbers": "INT32"}, "whole_numbers must be 'DOUBLE' or 'INT64'"),
         ({"zone_id": "Mars/Olympus"}, "unknown time zone"),
     ],
 )

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from iotpool.data.time import TimeConverter, parse_zone
 from iotpool.pool.network import SslOption, split_address
-from iotpool.pool.options import count, seconds, text
+from iotpool.pool.options import choice, count, seconds, text
 from iotpool.pool.pool import LARGEST_POOL
 from iotpool.protocol.address import Address
 from iotpool.protocol.connection import Login, SessionState
@@ -41,6 +41,9 @@ class Settings:
     retry_timeout: float
     ssl: SslOption
     discover: bool
+    durable: bool
+    checkpoint_interval: float
+    whole_numbers: str
     pool_options: Mapping[str, Any]
 
     @classmethod
@@ -60,6 +63,9 @@ class Settings:
         retry_timeout: float = 60,
         ssl: SslOption = None,
         discover: bool = True,
+        durable: bool = True,
+        checkpoint_interval: float = 600,
+        whole_numbers: str = "DOUBLE",
         **pool_options: Any,
     ) -> Self:
         """A login in the URL takes the place of `username` and `password`."""
@@ -91,7 +97,12 @@ class Settings:
             request_timeout=seconds("request_timeout", request_timeout, finite=True),
             retry_timeout=seconds("retry_timeout", retry_timeout, allow_zero=True),
             ssl=ssl,
-            discover=discover,
+            discover=choice("discover", discover, True, False),
+            durable=choice("durable", durable, True, False),
+            checkpoint_interval=seconds("checkpoint_interval", checkpoint_interval),
+            whole_numbers=choice(
+                "whole_numbers", text("whole_numbers", whole_numbers).upper(), "DOUBLE", "INT64"
+            ),
             pool_options=pool_options,
         )
 

@@ -2,6 +2,9 @@
 
 import math
 from numbers import Integral, Real
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Sockets and the server's milliseconds take no more than about this.
 LONGEST_TIMEOUT = 1e9
@@ -23,6 +26,12 @@ def count(name: str, value: int, least: int, most: int) -> int:
     if not isinstance(value, Integral) or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
     return int(value)
+
+
+def choice(name: str, value: T, *allowed: T) -> T:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
+    return value
 
 
 def text(name: str, value: str) -> str:

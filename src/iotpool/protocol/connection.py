@@ -83,12 +83,14 @@ class Connection:
         self.encoding = encoding
         self.timeout = timeout
         self.broken = False
+        # The latest ids that the server handed out here, or 0. A server that restarts counts each from 1 again.
         self.session_id = 0
+        self.statement_id = 0
+        self.query_id = 0
         self.quickest_call = math.inf  # in seconds: about the round trip
         self.state: SessionState | None = None  # None: not logged in, or not as intended.
         self.open_queries: set[int] = set()
         self._frame_limit = _GREETING_LIMIT
-        self._statement_id: int | None = None
         self._successes: dict[bytes, Status] = {}
 
     @classmethod
@@ -146,8 +148,8 @@ class Connection:
         self._login, self.state = login, SessionState(table_model, database)
 
     def prepare_for_sql(self) -> None:
-        if self._statement_id is None:
-            self._statement_id = self.call("requestStatementId", self.session_id)
+        if not self.statement_id:
+            self.statement_id = self.call("requestStatementId", self.session_id)
 
     def resume(self, state: SessionState) -> None:
         """Takes on the state that a session had on another connection."""
@@ -211,13 +213,14 @@ class Connection:
         """Runs a statement and returns its TSExecuteStatementResp, or raises its status."""
         self.prepare_for_sql()
         request = structs.TSExecuteStatementReq(
-            self.session_id, sql, self._statement_id, fetch_size, timeout_ms
+            self.session_id, sql, self.statement_id, fetch_size, timeout_ms
         )
         try:
             reply = self._checked("executeStatementV2", request, outline(sql), timeout_ms)
         except ServerError as error:
             error.args = (without_passwords(error.args[0], sql),)
             raise
+        self.query_id = reply.queryId or self.query_id
         if reply.moreData:
             self.open_queries.add(reply.queryId)
         if self.state is not None:
@@ -236,7 +239,7 @@ class Connection:
         """Makes `count` fetches in one round trip, and returns the replies up to the query's last."""
         method = "fetchResultsV2"
         argument = structs.TSFetchResultsReq(
-            self.session_id, "", fetch_size, query_id, True, timeout_ms, self._statement_id
+            self.session_id, "", fetch_size, query_id, True, timeout_ms, self.statement_id
         )
         request, timeout = self.encoding.encode_call(method, argument), self._seconds(timeout_ms)
         replies = []
@@ -250,7 +253,7 @@ class Connection:
         return replies
 
     def close_query(self, query_id: int) -> None:
-        request = structs.TSCloseOperationReq(self.session_id, query_id, self._statement_id)
+        request = structs.TSCloseOperationReq(self.session_id, query_id, self.statement_id)
         self._checked("closeOperation", request, f"query {query_id}")
         self.open_queries.discard(query_id)
 
