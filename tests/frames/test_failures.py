@@ -167,7 +167,7 @@ def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch
 @pytest.mark.parametrize("method", ["tablets", "auto"])
 @pytest.mark.parametrize("takes_rejects", [False, True])
 def test_a_series_that_a_rival_makes_meanwhile_changes_no_value(place, monkeypatch, method, takes_rejects):
-    choose, rejects = delivery.Delivery.choose, []
+    choose, rejects = delivery.BulkWrite._choose, []
 
     def before_a_rival(*arguments):
         chosen = choose(*arguments)
@@ -175,7 +175,7 @@ def test_a_series_that_a_rival_makes_meanwhile_changes_no_value(place, monkeypat
             place.create(other, v="STRING")
         return chosen
 
-    monkeypatch.setattr(delivery.Delivery, "choose", before_a_rival)
+    monkeypatch.setattr(delivery.BulkWrite, "_choose", before_a_rival)
     options = {"on_reject": lambda _, rows, *__: rejects.extend(rows)} if takes_rejects else {}
     rows = Loader(place.pool.client, place.target, method=method, **options)
     with nullcontext() if takes_rejects else pytest.raises(DataError, match="STRING"), rows:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Literal
 
@@ -12,7 +12,6 @@ from iotpool.cluster.flush import Checkpoints
 from iotpool.data.batch import Batch
 from iotpool.errors import DataError, OutcomeUnknown, ServerError
 from iotpool.frame.bulk import BulkSender
-from iotpool.frame.tally import Tally
 from iotpool.ingest.sender import Pipeline
 from iotpool.schema.cast import Prepared
 from iotpool.schema.rejected import RejectedCells
@@ -23,20 +22,32 @@ log = logging.getLogger("iotpool.frame")
 Durable = bool | Literal["if_allowed"]
 
 _HELD_BYTES = 2**26
+_BATCH_BYTES = 2048
 
 
-class Delivery:
-    """The tally hears of each batch once, however often it is sent."""
+class BulkWrite:
+    """One bulk write, by tablets or TsFiles, fed from one thread.
 
-    def __init__(self, client: Client, method: str, durable: Durable, tally: Tally) -> None:
-        self._client, self._wanted, self._tally = client, method, tally
+    ``on_done`` is called in that thread, once for every row that was sent, with parts of the batches
+    that were given and the cells of them that were not stored.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        method: str,
+        durable: Durable,
+        on_done: Callable[[Sequence[Batch], list[RejectedCells]], None],
+    ) -> None:
+        self._client, self._wanted, self._on_done = client, method, on_done
         self._checkpoints = Checkpoints(client.caller)
         if durable and durable != "if_allowed":
             self._checkpoints.require()
-        self.flushes = bool(durable) and self._checkpoints.allowed
+        self._flushes = bool(durable) and self._checkpoints.allowed
         sessions = client.caller.settings.pool_size * len(client.caller.cluster.nodes)
         self._width = 1 if isinstance(client.caller, PinnedExecutor) else sessions
-        self._pipeline = Pipeline(client.inserter, self._width, tally.answered)
+        self._pipeline = Pipeline(client.inserter, self._width, on_done)
         self._held: deque[tuple[Sequence[Batch], int]] = deque()
         self._held_bytes = 0
         self._forgot = self._mending = False
@@ -45,7 +56,7 @@ class Delivery:
         self._bulk: BulkSender | None = None
         self._loading = self._loaded = False
         self._objection = "it was asked for" if method == "tablets" else ""
-        self._size = 0
+        self._points = 0
 
     @property
     def method(self) -> str:
@@ -68,14 +79,19 @@ class Delivery:
         """Whether a crash may have undone what was acknowledged since the last checkpoint."""
         return not self.durable and (self.exposed or self._mending or self._checkpoints.interrupted)
 
-    def choose(self, batches: Sequence[Batch]) -> BulkSender | None:
+    def plan(self, batches: Sequence[Batch]) -> None:
+        """For a dry run: choose the method as `send` would, and send nothing."""
+        self._loaded |= self._choose(batches) is not None
+
+    def _choose(self, batches: Sequence[Batch]) -> BulkSender | None:
         """The sender of TsFiles if these batches are to go that way. Changes nothing on the server."""
         if self._wanted == "tablets":
             return None
         must_gain = self._wanted == "auto"
         objection = None
         if must_gain and self._bulk is None:
-            objection = too_small(batches, False) or too_far(batches, self._client.caller, self._tally.points)
+            objection = too_small(batches, False) or too_far(batches, self._client.caller, self._points)
+        self._points += sum(batch.points() for batch in batches)
         if objection is None:
             self._bulk = self._bulk or BulkSender(self._client, self._on_loaded, self._on_file_refused)
             objection = self._bulk.objection(batches, must_gain)
@@ -86,23 +102,24 @@ class Delivery:
         self._objection = objection
         return None
 
-    def pretend(self, batches: Sequence[Batch], bulk: BulkSender | None) -> None:
-        self._loaded |= bulk is not None
-        self._tally.answered(batches, [])
-
-    def send(self, prepared: Prepared, size: int, bulk: BulkSender | None) -> None:
-        """``size`` is the memory that holding the batches takes, and ``bulk`` comes from `choose`."""
+    def send(self, prepared: Prepared) -> None:
+        if not (batches := prepared.batches):
+            return
+        bulk = self._choose(batches)
         if self._loading != (bulk is not None):
             self.drain()
-        self._size, batches = size, prepared.batches
-        if bulk is None:
-            self._send_tablets(self._renewed(batches) if self._client.inserter.found(prepared) else batches)
-            return
-        if self._held:  # Sending these again later would undo the file.
+        if bulk is not None:
+            if self._held:  # Sending these again later would undo the file.
+                self.drain()
+                self._flush()
+            self._loading = True
+            bulk.submit(batches)
+        elif self._client.inserter.found(prepared):
+            self._cast_again_and_send(batches)
+        else:
+            self._send_tablets(batches, self._pipeline)
+        if prepared.creates:  # The next lookup would take a series that is still being made for missing.
             self.drain()
-            self._flush()
-        self._loading = True
-        bulk.submit(batches)
 
     def drain(self) -> None:
         if self._loading and self._bulk is not None:
@@ -113,7 +130,7 @@ class Delivery:
     def checkpoint(self) -> bool:
         """Wait until all is acknowledged and, if that was asked for and is allowed, durable."""
         self.drain()
-        if self._held and self.flushes:
+        if self._held and self._flushes:
             self._flush()
         elif self._held and self._checkpoints.interrupted:
             self._checkpoints = Checkpoints(self._client.caller)
@@ -134,34 +151,40 @@ class Delivery:
 
     def _on_loaded(self, parts: Sequence[Batch], refusals: list[RejectedCells]) -> None:
         self._loaded = True
-        try:
-            self._tally.answered(parts, refusals)
-        finally:
-            self._tally.secure()
+        self._on_done(parts, refusals)
 
     def _on_file_refused(self, parts: Sequence[Batch], reason: str) -> None:
         if self._wanted == "tsfile":
             raise ServerError(reason)
         self._loading, self._objection = False, reason
         self._client.schema.forget(parts)
-        self._send_tablets(self._renewed(parts))
+        self._cast_again_and_send(parts)
 
-    def _renewed(self, batches: Sequence[Batch]) -> list[Batch]:
+    def _cast_again_and_send(self, batches: Sequence[Batch]) -> None:
         """Another client may have given a series another type, into which the server would cast tablets."""
         prepared = self._client.inserter.prepare(batches)
-        self._tally.revise(batches, prepared)
-        return prepared.batches
+        if not (rejected := prepared.refusals):
+            self._send_tablets(prepared.batches, self._pipeline)
+            return
+        self._pipeline.drain()
+        pipeline = Pipeline(self._client.inserter, self._width, lambda _, refused: rejected.extend(refused))
+        self._send_tablets(prepared.batches, pipeline)
+        pipeline.drain()
+        self._on_done(batches, rejected)
 
-    def _send_tablets(self, batches: Sequence[Batch]) -> None:
-        size = self._size
+    def _send_tablets(self, batches: Sequence[Batch], pipeline: Pipeline) -> None:
+        size = sum(
+            _BATCH_BYTES + batch.rows * (8 + sum(column.mean_size() for column in batch.columns))
+            for batch in batches
+        )
         if self._held and self._held_bytes + size > _HELD_BYTES:
             self._make_room(size)
         self._held.append((batches, size))
         self._held_bytes += size
-        self._pipeline.submit_all(self._client.inserter.requests(batches))
+        pipeline.submit_all(self._client.inserter.requests(batches))
 
     def _make_room(self, size: int) -> None:
-        if self.flushes or self._checkpoints.interrupted:
+        if self._flushes or self._checkpoints.interrupted:
             self.checkpoint()
         while self._held and self._held_bytes + size > _HELD_BYTES:
             self._held_bytes -= self._held.popleft()[1]
@@ -180,7 +203,7 @@ class Delivery:
             self._resend()
         self._held.clear()
         self._held_bytes, self._mending = 0, False
-        self._tally.secure()
+        self._on_done([], [])
 
     def _resend(self) -> None:
         log.info("a connection was lost; sending again the rows that a crash may have undone")
@@ -193,4 +216,4 @@ class Delivery:
         for batches in windows:
             pipeline.submit_all(inserter.requests(batches))
         pipeline.drain()
-        self._mending = self.flushes
+        self._mending = self._flushes

@@ -1,6 +1,6 @@
 """The one engine under `write_frame` and the importer: frames in; checked, sent and counted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
@@ -8,10 +8,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from iotpool.client import Client
+from iotpool.data.batch import Batch
 from iotpool.errors import Error, OutcomeUnknown
 from iotpool.frame.base import Frame
 from iotpool.frame.checker import Checker, OnReject
-from iotpool.frame.delivery import Delivery, Durable
+from iotpool.frame.delivery import BulkWrite, Durable
 from iotpool.frame.inputs import as_frame, as_stream
 from iotpool.frame.reading import Reader
 from iotpool.frame.report import Report
@@ -19,6 +20,7 @@ from iotpool.frame.roles import Layout
 from iotpool.frame.tally import Tally
 from iotpool.frame.units import Unit
 from iotpool.frame.whole import WholeCheck, pieces
+from iotpool.schema.rejected import RejectedCells
 
 WINDOW_BYTES = 2**25
 """How much of a stream is converted together, and by default checked together."""
@@ -62,12 +64,13 @@ class Loader:
         self._tally = Tally(self._checker, on_reject is not None)
         if on_progress is not None:
             self._tally.on_change = lambda: on_progress(self.report)
-        self._delivery = Delivery(client, method, durable, self._tally)
+        self._delivery = BulkWrite(client, method=method, durable=durable, on_done=self._on_done)
+        self._wants_durable = durable is True
         self._window: list[Unit] = []
         self._open: Unit | None = None
         self._window_bytes = self._open_bytes = 0
         self._window_limit = window_bytes or WINDOW_BYTES * 5 // 4
-        self._began = self._created = False
+        self._began = False
         self._outages = client.caller.outages
 
     @property
@@ -118,6 +121,8 @@ class Loader:
         """Wait until all that was written is acknowledged. True if it is durable too."""
         self._send_window()
         durable = self._delivery.checkpoint()
+        if durable:
+            self._tally.secure()
         self._tally.raise_refusals()
         return durable and not self._dry_run
 
@@ -136,13 +141,13 @@ class Loader:
         if self._ended:
             return
         in_doubt = self._delivery.in_doubt
-        if in_doubt and self._delivery.flushes:
+        if in_doubt and self._wants_durable:
             self._tally.fall_back()
         self._close()
         if error is not None:
             vars(error)["report"] = self.report
             if self._began and not self._dry_run:
-                _append(error, _stored(self.report, in_doubt and not self._delivery.flushes))
+                _append(error, _stored(self.report, in_doubt and not self._wants_durable))
 
     def __enter__(self) -> Self:
         return self
@@ -200,22 +205,26 @@ class Loader:
 
     def _send_window(self) -> None:
         self._convert()
-        units, size, checker = self._window, self._window_bytes, self._checker
+        units, checker = self._window, self._checker
         self._window, self._window_bytes = [], 0
         if not units:
             return
-        if self._created:  # A series that is still being made would be taken for missing.
-            self._delivery.drain()
         prepared = checker.conform(units)
-        self._created = prepared.creates
         self._tally.expect(units, prepared.batches)
         if prepared.batches:
-            bulk = self._delivery.choose(prepared.batches)
             self._began = checker.rejects_duplicates = True
             if self._dry_run:
-                self._delivery.pretend(prepared.batches, bulk)
+                self._delivery.plan(prepared.batches)
+                self._tally.answered(prepared.batches, [])
             else:
-                self._delivery.send(prepared, size, bulk)
+                self._delivery.send(prepared)
+
+    def _on_done(self, batches: Sequence[Batch], rejected: list[RejectedCells]) -> None:
+        try:
+            self._tally.answered(batches, rejected)
+        finally:
+            if self._delivery.durable:
+                self._tally.secure()
 
 
 def _require_choice(option: str, given: object, choices: tuple[str, ...]) -> None:

@@ -12,7 +12,6 @@ from iotpool.frame.parts import Part
 from iotpool.frame.units import Unit
 from iotpool.protocol.status import EXPIRED, WRONG_TYPE
 from iotpool.protocol.tablets import Group
-from iotpool.schema.cast import Prepared
 from iotpool.schema.rejected import RejectedCells, error_for
 
 _MAX_REFUSALS = 10_000
@@ -32,15 +31,6 @@ class Tally:
     def expect(self, units: Sequence[Unit], batches: Sequence[Batch]) -> None:
         self._owners.update({batch_key(part.batch): (unit, part) for unit in units for part in unit.parts})
         self._await(units, batches)
-
-    def revise(self, batches: Sequence[Batch], prepared: Prepared) -> None:
-        """Expect what is left of these batches after they were prepared again."""
-        for refusal in prepared.refusals:
-            self._checker.reject(*self._owners[batch_key(refusal.batch)], refusal)
-        units = [self._owners[batch_key(batch)][0] for batch in batches]
-        for unit, batch in zip(units, batches, strict=True):
-            unit.sent -= batch.rows
-        self._await(dict.fromkeys(units), prepared.batches)
 
     def answered(self, group: Group, refusals: list[RejectedCells]) -> None:
         for refusal in refusals:
