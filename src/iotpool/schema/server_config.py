@@ -1,15 +1,29 @@
 """What the server says about itself, as far as it bears on a load. Each fact is asked for once."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from iotpool.cluster.discovery import short_result
 from iotpool.cluster.executor import Executor
 from iotpool.query.statements import query
 from iotpool.schema.introspect import templates_in_use
-from iotpool.tsfile.split import Partitions
 
 TICKS_A_MILLISECOND = {"ms": 1, "us": 10**3, "ns": 10**6}
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """The server's time partitions, in ticks."""
+
+    origin: int
+    interval: int
+
+    def of(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        return (times - self.origin) // self.interval
 
 
 class ServerConfig:

@@ -1,1 +1,5 @@
-"""Turns batches into TsFiles, which a server loads faster than tablets."""
+"""Loads large writes as TsFiles, the server's own file format, which it only has to move into place."""
+
+from iotpool.tsfile.loader import FileLoader, FilePlan, FilePlanner, PlannedFile
+
+__all__ = ["FileLoader", "FilePlan", "FilePlanner", "PlannedFile"]

@@ -4,10 +4,9 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from iotpool.client import Client
-from iotpool.cluster.flush import Checkpoints
+from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
-from iotpool.schema.cache import Series, targets_of
+from iotpool.schema.cache import SchemaCache, Series, targets_of
 from iotpool.schema.server_config import TICKS_A_MILLISECOND, ServerConfig
 from iotpool.tsfile.encode import stored_fields
 from iotpool.tsfile.series import EXACT_FOR_REALS, TIGHT_COMPRESSORS, Survey
@@ -31,32 +30,31 @@ _OUR_ENCODINGS = {
 class Policy:
     """Asks the server only what it must, and in the order of cost."""
 
-    def __init__(self, client: Client, facts: ServerConfig, checkpoints: Checkpoints) -> None:
-        self._client, self._facts, self._checkpoints = client, facts, checkpoints
+    def __init__(self, executor: Executor, schema: SchemaCache, facts: ServerConfig) -> None:
+        self._executor, self._schema, self._facts = executor, schema, facts
+        self._table_model = executor.settings.database is not None
         self._survey = Survey(facts)
 
     def objection(self, batches: Sequence[Batch], must_gain: bool) -> str | None:
         return next(self._objections(batches, must_gain), None)
 
     def _objections(self, batches: Sequence[Batch], must_gain: bool) -> Iterator[str]:
-        caller = self._client.caller
+        caller = self._executor
         if caller.server.version < OLDEST_SERVER:
             yield f"IoTDB before {'.'.join(map(str, OLDEST_SERVER))} may change values as it loads a file"
-        if not self._checkpoints.allowed:
-            yield "the user may not FLUSH (the SYSTEM privilege), so a file could hide later inserts"
         if self._facts.replicas > 1:
             yield "the cluster has replicas, and one that lags could apply an earlier write after the file"
         yield from self._about_times(batches)
         existing, growing = self.known(batches)
-        if growing or self._client.table_model:
+        if growing or self._table_model:
             yield from self._about_settings(bool(growing), must_gain)
-        if not self._client.table_model:
+        if not self._table_model:
             yield from self._about_devices(batches, existing, growing, must_gain)
 
     def known(self, batches: Sequence[Batch]) -> tuple[set[str], set[str]]:
         """The targets that have series, and those that may get new ones."""
         existing, growing = set(), set()
-        entries = self._client.schema.entries
+        entries = self._schema.entries
         for batch in batches:
             names = stored_fields(batch).keys()
             is_whole: dict[Series, bool] = {}
@@ -71,7 +69,7 @@ class Policy:
         return existing, growing
 
     def _about_times(self, batches: Sequence[Batch]) -> Iterator[str]:
-        precision = self._client.caller.server.precision
+        precision = self._executor.server.precision
         for batch in batches:
             spans = batch.spans()
             if max(-int(spans.min()), int(spans.max())) > _LATEST:
@@ -87,7 +85,7 @@ class Policy:
 
     def _about_settings(self, creates: bool, must_gain: bool) -> Iterator[str]:
         """A table's columns follow these at each flush, and a tree series when it is made."""
-        settings, tree = self._facts.settings, not self._client.table_model
+        settings, tree = self._facts.settings, not self._table_model
         if creates and settings.get("enable_auto_create_schema") == "FALSE":
             yield "some series are missing, and the server has enable_auto_create_schema off"
         for name, value in settings.items():

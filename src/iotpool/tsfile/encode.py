@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iotpool._core.columns.sort import group
-from iotpool._core.tsfile.layout import encoding, lay_out
 from iotpool._core.tsfile.pages import Pages
 from iotpool.data.batch import Batch, Column
 from iotpool.data.names import tree_node
@@ -37,6 +36,8 @@ _Entry = tuple[bytes, int, int]
 
 def encode(catalog: Catalog, pieces: Pieces, limit: int) -> TsFile | None:
     """Empty if there is nothing to store, and None if the pages would take more than ``limit`` bytes."""
+    from iotpool._core.tsfile.layout import lay_out  # It loads pyarrow.
+
     devices, device_numbers = np.unique(pieces[:, DEVICE], return_inverse=True)
     used, batch_numbers = np.unique(pieces[:, BATCH], return_inverse=True)
     batches = [catalog.batches[number] for number in used.tolist()]
@@ -160,6 +161,8 @@ def _schemas(batches: Sequence[Batch], tags: Mapping[str, Sequence[str]]) -> byt
 
 
 def _schema(tags: Sequence[str], fields: Mapping[str, int]) -> bytes:
+    from iotpool._core.tsfile.layout import encoding
+
     columns = [(name.encode(), int(DataType.STRING), _TAG) for name in tags]
     columns += [(name.encode(), kind, _FIELD) for name, kind in fields.items()]
     return _counted(

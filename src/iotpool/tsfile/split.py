@@ -1,12 +1,12 @@
 """Shares rows out among files: each of bounded size, and within one of the server's time partitions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iotpool.data.batch import Batch
+from iotpool.schema.server_config import Partitions
 from iotpool.tsfile.encode import TsFile, encode
 from iotpool.tsfile.pieces import BATCH, DEVICE, START, STOP, Catalog, Pieces
 
@@ -14,15 +14,6 @@ FILE_BYTES = 2**24
 """The most that a file's cells take before they are encoded, going by the mean size of text."""
 _MISJUDGED = 4
 _SERIES_BYTES = 256
-
-
-@dataclass(frozen=True)
-class Partitions:
-    origin: int
-    interval: int
-
-    def of(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
-        return (times - self.origin) // self.interval
 
 
 def by_partition(catalog: Catalog, pieces: Pieces, partitions: Partitions) -> list[Pieces]:
@@ -52,7 +43,6 @@ class Files:
         self._series_bytes = np.array([_SERIES_BYTES * len(batch.columns) for batch in catalog.batches])
 
     def __iter__(self) -> Iterator[tuple[Pieces, TsFile]]:
-        """The pieces that it yields stay in `waiting` until the next are asked for."""
         while self.waiting:
             pieces = self.waiting[-1]
             sizes = self._sizes(pieces)
@@ -61,8 +51,9 @@ class Files:
             if file is None and (halves := self._halves(pieces, sizes)):
                 self.waiting[-1:] = reversed(halves)
                 continue
-            yield pieces, file or encode(self.catalog, pieces, 2**31) or []
+            file = file or encode(self.catalog, pieces, 2**31) or []
             self.waiting.pop()
+            yield pieces, file
 
     def _sizes(self, pieces: Pieces) -> NDArray[np.float64]:
         rows, batches = pieces[:, STOP] - pieces[:, START], pieces[:, BATCH]

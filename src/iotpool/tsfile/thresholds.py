@@ -6,7 +6,7 @@ import numpy as np
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
-from iotpool.tsfile.split import Partitions
+from iotpool.schema.server_config import Partitions
 
 POINTS_A_LOAD = 200_000
 POINTS_A_FILE = 100_000

@@ -2,26 +2,23 @@
 
 import queue
 import threading
-from contextlib import ExitStack
 
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.retry import RETRIABLE, Retry
 from iotpool.errors import ConnectError, OutcomeUnknown, PoolTimeout
 from iotpool.pool.process import spawn
+from iotpool.tsfile import FileLoader
 from iotpool.tsfile.encode import TsFile
-from iotpool.tsfile.upload import Transfer
 
 
 class Courier:
     """Its thread reads only finished files, never the caller's data."""
 
-    def __init__(self, caller: Executor) -> None:
-        self._caller = caller
+    def __init__(self, caller: Executor, loader: FileLoader) -> None:
+        self._caller, self._loader = caller, loader
         self._files: queue.SimpleQueue[TsFile | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._connection = ExitStack()
-        self._transfer: Transfer | None = None
         spawn("tsfile", self._run)
 
     def start(self, file: TsFile) -> None:
@@ -38,29 +35,23 @@ class Courier:
         self._files.put(None)
 
     def _run(self) -> None:
-        with self._connection:
-            while (file := self._files.get()) is not None:
-                try:
-                    self._deliver(file)
-                except BaseException as error:
-                    self._outcomes.put(error)
-                else:
-                    self._outcomes.put(None)
-                del file
+        while (file := self._files.get()) is not None:
+            try:
+                self._deliver(file)
+            except BaseException as error:
+                self._outcomes.put(error)
+            else:
+                self._outcomes.put(None)
+            del file
 
     def _deliver(self, file: TsFile) -> None:
         caller = self._caller
         retry = Retry(resend=True, wait_timeout=0, retry_timeout=caller.settings.retry_timeout, deadline=None)
         while file and not self._closed.is_set():
             try:
-                if self._transfer is None:
-                    connection = self._connection.enter_context(caller.dedicated())
-                    self._transfer = Transfer(connection, caller.settings.login)
-                self._transfer.load(file, caller.database, lambda: not self._closed.is_set())
+                self._loader.upload(file, lambda: not self._closed.is_set())
                 return
             except (*RETRIABLE, PoolTimeout) as error:
-                self._transfer = None
-                self._connection.close()
                 # No pool paces these attempts, so one that never left must pause too.
                 never_left = isinstance(error, ConnectError | PoolTimeout)
                 retry.pause_or_raise(

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from iotpool.client import Client
 from iotpool.cluster.flush import Checkpoints
 from iotpool.data.batch import Batch
@@ -12,13 +10,8 @@ from iotpool.frame.bulk.courier import Courier
 from iotpool.frame.bulk.gaps import leaves_gaps
 from iotpool.protocol.status import TransientError
 from iotpool.schema.rejected import RejectedCells
-from iotpool.schema.server_config import ServerConfig
-from iotpool.tsfile import thresholds as gain
-from iotpool.tsfile.eligibility import Policy
+from iotpool.tsfile import FileLoader
 from iotpool.tsfile.encode import TsFile
-from iotpool.tsfile.pieces import Catalog
-from iotpool.tsfile.pre_inserts import Pilots
-from iotpool.tsfile.split import Files, by_partition
 
 _PILOT_ROUNDS = 5
 _MOST_IN_FLIGHT = 3  # The server spends part of each load waiting for its disk.
@@ -38,54 +31,45 @@ class BulkSender:
         on_refused: Callable[[Sequence[Batch], str], None],
     ) -> None:
         self._client, self._on_done, self._on_refused = client, on_done, on_refused
-        self._facts, self._checkpoints = ServerConfig(client.caller), Checkpoints(client.caller)
-        self._policy, self._pilots = Policy(client, self._facts, self._checkpoints), Pilots()
+        self._checkpoints = Checkpoints(client.caller)
+        self._loader = FileLoader(client.caller, client.schema)
+        self._planner = self._loader.planner()
         self._couriers: list[Courier] = []
         self._flights: list[tuple[Courier, list[Batch]]] = []
-        self._tags: dict[str, dict[str, None]] = {}
         self._refused: list[Batch] = []
         self._must_flush = False
         self._refusal: str | None = None
 
     def objection(self, batches: Sequence[Batch], must_gain: bool = True) -> str | None:
         """Why these must go as tablets or, with ``must_gain``, had better. Changes nothing on the server."""
-        under_way = bool(self._couriers)
-        if reason := self._refusal or (must_gain and gain.too_small(batches, under_way)):
-            return reason
-        try:
-            reason = self._policy.objection(batches, must_gain)
-            if must_gain:
-                reason = reason or gain.too_scattered(batches, self._facts.partitions)
-                # Once under way, it would find the load's own rows.
-                reason = reason or (None if under_way else leaves_gaps(self._client, batches))
-            return reason
-        except TransientError:
-            raise
-        except ServerError as error:
-            return f"the server would not say whether a load is safe: {error}"
+        if not self._checkpoints.allowed:
+            return "the user may not FLUSH (the SYSTEM privilege), so a file could hide later inserts"
+        reason = self._refusal or self._planner.ineligible_reason(
+            batches, must_gain=must_gain, earlier_points=2**62
+        )
+        # Once under way, it would find the load's own rows.
+        return reason or (leaves_gaps(self._client, batches) if must_gain and not self._couriers else None)
 
     def submit(self, batches: Sequence[Batch]) -> None:
         """Takes batches that met no objection, and returns with the last files still in flight."""
-        catalog = Catalog(batches, self._order_tags(batches))
-        inserts, inserted, pieces = self._pilots.choose(catalog)
+        plan = self._planner.plan(batches)
         if not self._client.table_model:
-            for table, node in {device[0]: device[1] for device in catalog.ids}.items():
-                self._checkpoints.wrote(f"{table}.{node}")
+            for path in {path for batch in batches for path in batch.device_keys()}:
+                self._checkpoints.wrote(path)
         if not self._couriers:
             self._checkpoints.flush_late_rows()  # in case this process dies before `drain`
-        if inserts and not (self._land() and self._insert(inserts)):
+        if plan.pre_inserts and not (self._land() and self._insert(plan.pre_inserts)):
             self._hand_back(batches)
             return
-        if len(inserted):
-            self._on_done(catalog.parts(inserted), [])
-        files = Files(catalog, by_partition(catalog, pieces, self._facts.partitions))
-        # The files of one call share no point, so they can travel together, unless they race to make series.
-        _, growing = self._policy.known(batches)
-        for number, (pieces, file) in enumerate(files):
-            if not self._land(but=_MOST_IN_FLIGHT - 1 if number and not growing else 0):
-                self._hand_back(catalog.parts(np.concatenate(files.waiting)))
+        if plan.inserted:
+            self._on_done(plan.inserted, [])
+        alone = True  # The files of an earlier call come first.
+        for file in plan:
+            if not self._land(but=0 if alone or file.alone else _MOST_IN_FLIGHT - 1):
+                self._hand_back([*file.parts, *plan.remaining()])
                 return
-            self._start(catalog.parts(pieces), file)
+            self._start(file.parts, file.data)
+            alone = file.alone
 
     def drain(self) -> None:
         """Returns when all is loaded, and later inserts are sure to overwrite it."""
@@ -98,19 +82,7 @@ class BulkSender:
         self._flights, self._refused = [], []
         for courier in self._couriers:
             courier.close()
-
-    def _order_tags(self, batches: Sequence[Batch]) -> dict[str, list[str]]:
-        """A file must list a table's tags in the table's order, and new ones after those."""
-        orders = {}
-        for batch in batches:
-            if (table := batch.devices.table) is not None:
-                if table not in self._tags:
-                    self._tags[table] = dict.fromkeys(
-                        self._client.schema.table(self._client.caller, table).tags
-                    )
-                self._tags[table].update(dict.fromkeys(batch.devices.tag_names))
-                orders[table] = list(self._tags[table])
-        return orders
+        self._loader.close()
 
     def _insert(self, inserts: Sequence[Batch]) -> bool:
         """Stores rows as tablets, durably."""
@@ -132,7 +104,7 @@ class BulkSender:
         flying = [courier for courier, _ in self._flights]
         courier = next((courier for courier in self._couriers if courier not in flying), None)
         if courier is None:
-            self._couriers.append(courier := Courier(self._client.caller))
+            self._couriers.append(courier := Courier(self._client.caller, self._loader))
         self._flights.append((courier, parts))
         self._must_flush = True
         courier.start(file)
@@ -165,8 +137,7 @@ class BulkSender:
 
     def _make_overwritable(self) -> None:
         """An insert loses to a file if it enters a memory table of late rows that is older than the file."""
-        self._pilots.forget()
-        self._tags.clear()
+        self._planner.forget()
         if self._must_flush:
             self._must_flush = False
             self._checkpoints.flush_late_rows()
