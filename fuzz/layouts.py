@@ -12,20 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from iotpool import DataError
-from iotpool.importer.cells import Cells
-from iotpool.importer.inputs import Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.delimited import DelimitedSource
-from iotpool.importer.sources.layout import SEPARATORS, find_layout
-from iotpool.importer.times import TimeCells
+from iotpool.formats.cells import Cells
+from iotpool.formats.delimited import DelimitedSource
+from iotpool.formats.input import Input
+from iotpool.formats.layout import SEPARATORS, find_layout
+from iotpool.formats.source import ReadOptions
+from iotpool.formats.times import TimeCells
 
 LARGEST_ALLOCATION = 32
 FOLDER = tempfile.TemporaryDirectory(prefix="iotpool-fuzz-")
 OPTIONS = [
-    Options(),
-    Options(dialect="iotdb"),
-    Options(header_line=2),
-    Options(separator=";", encoding="cp1252"),
+    ReadOptions(),
+    ReadOptions(dialect="iotdb"),
+    ReadOptions(header_line=2),
+    ReadOptions(separator=";", encoding="cp1252"),
 ]
 MOST_SCANNED = 4
 

@@ -1,7 +1,7 @@
 import pytest
 
+from iotpool.formats import delimited, json_lines
 from iotpool.importer import survey
-from iotpool.importer.sources import delimited, json_lines
 from tests.support.reading import read_files
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import iotpool
+from iotpool.formats import delimited
 from iotpool.importer import Observer, import_files, run
-from iotpool.importer.sources import delimited
 from tests.support.imports import run_import
 
 ROWS = 3000
@@ -103,7 +103,7 @@ def test_a_process_that_is_stopped_can_be_resumed(iotdb_server, tree_pool, path,
 import itertools, signal
 from iotpool.cli import main
 from iotpool.importer import run, sending
-from iotpool.importer.sources import delimited
+from iotpool.formats import delimited
 vars(delimited).update({SMALL_STEPS})
 run.CHECKPOINT_BYTES = {run.CHECKPOINT_BYTES}
 send, calls = sending.Sender.send, itertools.count()

@@ -5,8 +5,8 @@ import codecs
 import pytest
 
 from iotpool.errors import DataError
-from iotpool.importer.inputs import MAX_LINE_BYTES
-from iotpool.importer.sources.base import MAX_COLUMNS
+from iotpool.formats.input import MAX_LINE_BYTES
+from iotpool.formats.source import MAX_COLUMNS
 
 HEADER = "time,temp,count,ok,note"
 ROWS = [

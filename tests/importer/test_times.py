@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from iotpool._core.text.parse_time import Order
 from iotpool.errors import DataError
-from iotpool.importer.times import TimeCells
+from iotpool.formats.times import TimeCells
 from tests.support.reading import read_files
 
 DAY = 1706659200000  # 2024-01-31

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool.errors import DataError
-from iotpool.importer.arrays import as_dictionary
-from iotpool.importer.cells import Cells, Notation
+from iotpool.formats.arrays import as_dictionary
+from iotpool.formats.cells import Cells, Notation
 from tests.support.reading import TARGET, read_files
 
 BIG = 2**53 + 1

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from iotpool.data.names import tree_node
 from iotpool.data.types import DataType
-from iotpool.importer.arrays import Array, Rows, present, to_arrow, to_numpy
-from iotpool.importer.cells import Cells, Notation
+from iotpool.formats.arrays import Array, Rows, present, to_arrow, to_numpy
+from iotpool.formats.cells import Cells, Notation
+from iotpool.formats.source import Fault
+from iotpool.importer.options import in_option_terms
 from iotpool.importer.plan import ColumnPlan, FilePlan, Plan
-from iotpool.importer.scanning import Fault, Key, Scan
+from iotpool.importer.scanning import Key, Scan
 from iotpool.importer.values import FROM_NUMBERS, from_arrow, from_text, why_refused
 
 # No series can have these names, so they cannot clash with a field.
@@ -92,7 +94,7 @@ class Converter:
                 if (reason := self.file.routes[key].refusal) is not None:
                     refusals.append((np.flatnonzero(scan.key_of_row == code), reason))
         for rows, reason in refusals:
-            result.faults.append(Fault(scan.rows[rows], None, reason))
+            result.faults.append(Fault(scan.rows[rows], None, in_option_terms(reason)))
             family[rows] = -1
         for number in np.flatnonzero(np.bincount(family + 1)[1:]).tolist():
             chosen = family == number

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
+from iotpool.formats.times import TimeCells
 from iotpool.importer.plan import ColumnPlan, FilePlan, Plan
-from iotpool.importer.times import TimeCells
 
 _MAX_LAYOUTS = 5
 _MAX_COLUMNS = 40

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from iotpool._core.text.parse_number import Kind
 from iotpool._core.text.parse_time import Order
 from iotpool.data.types import DataType
-from iotpool.importer.cells import Notation
+from iotpool.formats.cells import Notation
+from iotpool.formats.times import ORDERS
 from iotpool.importer.survey import Survey
-from iotpool.importer.times import ORDERS
 
 ORDER_NAMES = {order: name for name, order in ORDERS.items()}
 MARK_NAMES = {".": "decimal-point", ",": "decimal-comma"}

@@ -15,12 +15,12 @@ from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
-from iotpool.importer.cells import Notation
+from iotpool.formats.cells import Notation
+from iotpool.formats.source import UNNAMED
 from iotpool.importer.inference import MARK_NAMES, ORDER_NAMES, Tally, notation, possible_orders, proven_marks
 from iotpool.importer.options import Options
 from iotpool.importer.roles import ROW_NUMBERS, Field, Roles, unknown_column
 from iotpool.importer.scanning import Key
-from iotpool.importer.sources.base import UNNAMED
 from iotpool.importer.survey import Survey
 from iotpool.importer.time_plan import TimePlan, plan_time
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
+from iotpool.formats.detect import open_source
+from iotpool.formats.input import Input
+from iotpool.formats.source import Piece, PieceCursor, ReadOptions, Source
 from iotpool.importer.converting import Converted, Converter
-from iotpool.importer.inputs import Input
 from iotpool.importer.options import Options
 from iotpool.importer.plan import Lookup, Plan
 from iotpool.importer.roles import Destination
 from iotpool.importer.scanning import Scan, Workers
-from iotpool.importer.sources import open_source
-from iotpool.importer.sources.base import Piece, PieceCursor, Source
 from iotpool.importer.survey import Survey, Surveyor
 
 
@@ -62,7 +62,7 @@ class Reading:
         self.empty: list[Input] = []
         surveys = []
         for file in inputs:
-            source = open_source(file, options, stack)
+            source = open_source(file, ReadOptions.of(options), stack)
             if source is None:
                 self.empty.append(file)
             else:

@@ -11,10 +11,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from iotpool.errors import DataError
-from iotpool.importer.inputs import Input
+from iotpool.formats.input import Input
+from iotpool.formats.source import Line, PieceCursor, Source
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Step
-from iotpool.importer.sources.base import Line, PieceCursor, Source
 
 _SHOWN = 5
 _REASONS_A_LINE = 10

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from iotpool.errors import DataError
-from iotpool.importer.inputs import Input
+from iotpool.formats.input import Input
 from iotpool.importer.options import Options
 
 # Raise it also when files come to be cut into pieces in another way.

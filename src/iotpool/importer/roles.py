@@ -11,10 +11,10 @@ import pyarrow as pa
 from iotpool.data.names import device_path, join_path, split_path, table_name
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
+from iotpool.formats.layout import TYPED_NAME
+from iotpool.formats.source import REJECT_COLUMNS, UNNAMED, Block, Source
+from iotpool.formats.time_columns import time_candidates
 from iotpool.importer.options import Options
-from iotpool.importer.sources.base import REJECT_COLUMNS, UNNAMED, Block, Source
-from iotpool.importer.sources.layout import TYPED_NAME
-from iotpool.importer.time_columns import time_candidates
 
 ROW_NUMBERS = "row-numbers"
 

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from iotpool._core.text.parse_time import Form
-from iotpool.importer.arrays import (
+from iotpool.formats.arrays import (
     Array,
     Mask,
     Rows,
@@ -24,30 +24,17 @@ from iotpool.importer.arrays import (
     to_numpy,
     without,
 )
-from iotpool.importer.cells import Cells, NullWords
+from iotpool.formats.cells import Cells, NullWords
+from iotpool.formats.source import Block, Fault, Source
+from iotpool.formats.times import TIME_FAULTS, TimeCells, joined
 from iotpool.importer.roles import Roles
-from iotpool.importer.sources.base import Block, Source
-from iotpool.importer.times import TimeCells, joined
 
 _THREADS = min(os.cpu_count() or 1, 4)
-_TIME_FAULTS = {
-    Form.BLANK: "the time is missing",
-    Form.UNREADABLE: "the time is not valid or not in a known format",
-    Form.CLOCK: "the time has no date",
-}
 _AROUND_NAMES = '\ufeff"# '
 
 Key = tuple[str | None, ...]
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Fault(NamedTuple):
-    """Rows of a block that are refused: whole, or only their cell in ``column``."""
-
-    rows: Rows
-    column: str | None
-    reason: str
 
 
 @dataclass
@@ -98,6 +85,7 @@ class Scanner:
             scan.rows = np.flatnonzero(~timeless)
             scan.times = scan.times.take(scan.rows)
             columns = {name: cells.take(to_arrow(scan.rows)) for name, cells in columns.items()}
+        scan.faults += block.faults
         for name in roles.labels:
             scan.labels[name] = self._label(columns.get(name, pa.nulls(len(scan.rows), pa.string())))
         if roles.keys:
@@ -134,7 +122,7 @@ def _headers(block: Block, rows: Rows, time_name: str) -> tuple[Mask, Mask]:
 
 
 def _time_faults(rows: Rows, times: TimeCells) -> list[Fault]:
-    faults = [Fault(rows[times.forms[rows] == int(form)], None, why) for form, why in _TIME_FAULTS.items()]
+    faults = [Fault(rows[times.forms[rows] == int(form)], None, why) for form, why in TIME_FAULTS.items()]
     return [fault for fault in faults if len(fault.rows)]
 
 

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from iotpool.errors import DataError
+from iotpool.formats.arrays import Rows
+from iotpool.formats.source import Fault, PieceCursor
 from iotpool.frame import Loader
-from iotpool.importer.arrays import Rows
 from iotpool.importer.converting import DEVICE, NAME, TIME, VALUE, Converted
 from iotpool.importer.options import in_option_terms
 from iotpool.importer.reading import Step
 from iotpool.importer.rejects import Rejects
 from iotpool.importer.resume import Position
-from iotpool.importer.scanning import Fault
-from iotpool.importer.sources.base import PieceCursor
 
 
 @dataclass

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from iotpool._core.text.parse_number import Kind
 from iotpool._core.text.parse_time import Form, Order
-from iotpool.importer.arrays import Array, as_text, is_in, present, to_numpy
-from iotpool.importer.cells import Cells, Counts, NullWords
+from iotpool.formats.arrays import Array, as_text, is_in, present, to_numpy
+from iotpool.formats.cells import Cells, Counts, NullWords
+from iotpool.formats.source import Block, Piece, Source
 from iotpool.importer.options import Options
 from iotpool.importer.roles import Destination, Roles
 from iotpool.importer.scanning import Key, Scan, Scanner, Workers
-from iotpool.importer.sources.base import Block, Piece, Source
 
 MAX_KEYS = 500_000
 #: Scans are kept up to this size in all. What lies beyond is read and scanned a second time.

@@ -11,10 +11,10 @@ import pyarrow as pa
 from iotpool._core.text.parse_time import Form, Order
 from iotpool.data.time import TimeConverter, parse_zone
 from iotpool.errors import DataError
+from iotpool.formats.times import EXCEL, ORDERS, Refusals, Ticks, TimeCells
 from iotpool.importer.inference import ORDER_NAMES, date_order
 from iotpool.importer.options import Options, in_option_terms
 from iotpool.importer.survey import Survey
-from iotpool.importer.times import EXCEL, ORDERS, Refusals, Ticks, TimeCells
 
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){0,2})?")
 _EXCEL_DAYS = range(29_000, 73_000)  # 1979 to 2099

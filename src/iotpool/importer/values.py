@@ -10,10 +10,10 @@ from iotpool.data.columns import to_column
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
-from iotpool.importer.arrays import Array, present, to_arrow, without
-from iotpool.importer.cells import Cells, Notation, Values
+from iotpool.formats.arrays import Array, present, to_arrow, without
+from iotpool.formats.cells import Cells, Notation, Values
+from iotpool.formats.times import TimeCells
 from iotpool.importer.time_plan import TimePlan
-from iotpool.importer.times import TimeCells
 
 #: The types whose values a scan has even when it has let go of the text.
 FROM_NUMBERS = {DataType.BOOLEAN, DataType.INT32, DataType.INT64, DataType.FLOAT, DataType.DOUBLE}

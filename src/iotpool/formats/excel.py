@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from iotpool.errors import missing_extra
-from iotpool.importer.arrays import Rows
-from iotpool.importer.header import SAMPLE_ROWS, Header, find_header
-from iotpool.importer.inputs import Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.base import CELLS_PER_PIECE, Block, Line, Piece, Source, Typed, csv_line
+from iotpool.formats.arrays import Rows
+from iotpool.formats.header import SAMPLE_ROWS, Header, find_header
+from iotpool.formats.input import Input
+from iotpool.formats.source import CELLS_PER_PIECE, Block, Line, Piece, ReadOptions, Source, Typed, csv_line
 
 _NumberedRow = tuple[int, list[str]]
 
@@ -19,7 +18,7 @@ _NumberedRow = tuple[int, list[str]]
 class ExcelSource(Source):
     prefers_point = False
 
-    def __init__(self, file: Input, path: Path, options: Options) -> None:
+    def __init__(self, file: Input, path: Path, options: ReadOptions) -> None:
         self.input, self._path = file, path
         self._loaded: tuple[str, Any] | None = None
         with file.reading(), self._workbook() as workbook:
@@ -63,7 +62,7 @@ class ExcelSource(Source):
                     yield number, row
             self._loaded = None
 
-    def _find_table(self, sheet: str, options: Options) -> tuple[Header, int] | None:
+    def _find_table(self, sheet: str, options: ReadOptions) -> tuple[Header, int] | None:
         sample = dict(islice(self._rows(sheet), SAMPLE_ROWS + (options.header_line or 0)))
         numbers = list(sample)
         if options.header_line is not None and options.header_line not in sample:

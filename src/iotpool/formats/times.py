@@ -15,7 +15,7 @@ from iotpool._core.columns.column import Column
 from iotpool._core.text.parse_time import Form, Order, scan
 from iotpool.data.time import PER_SECOND, TimeConverter
 from iotpool.data.types import DataType
-from iotpool.importer.arrays import (
+from iotpool.formats.arrays import (
     Array,
     Mask,
     Rows,
@@ -26,13 +26,18 @@ from iotpool.importer.arrays import (
     to_arrow,
     to_numpy,
 )
-from iotpool.importer.options import in_option_terms
-from iotpool.importer.time_format import rewritten
+from iotpool.formats.time_format import rewritten
 
 #: What ``--time-format`` takes beside strptime formats.
 EXCEL = "excel"
 ORDERS = {"day-first": Order.DAY, "month-first": Order.MONTH, "year-first": Order.YEAR}
+TIME_FAULTS = {
+    Form.BLANK: "the time is missing",
+    Form.UNREADABLE: "the time is not valid or not in a known format",
+    Form.CLOCK: "the time has no date",
+}
 _DAY = 86_400
+_THIS_CENTURY = range(946_684_800, 4_133_980_800)
 _GIGA = 10**9
 _EXCEL_DAYS_TO_1970 = 25_569
 # Excel's own 1.70407E+12 has lost its last digits, and does not match.
@@ -145,7 +150,7 @@ class TimeCells:
                 ticks[rows] = convert(rows, clock.lenient(refused))
             for place, reason in refused.items():
                 refused_rows[reason].append(rows[place])
-        return ticks, [(np.array(rows), in_option_terms(reason)) for reason, rows in refused_rows.items()]
+        return ticks, [(np.array(rows), reason) for reason, rows in refused_rows.items()]
 
     def _from_numbers(self, rows: Rows, clock: TimeConverter) -> Ticks:
         ticks = clock.row_times(Column(DataType.INT64, self.seconds[rows]))
@@ -156,6 +161,11 @@ class TimeCells:
         naive = bool(self.forms[rows[0]] != Form.ZONED)
         ticks = clock.row_times(clock.instants(Column(DataType.INT64, self.seconds[rows]), "s", naive))
         return ticks + self.nanos[rows] // (_GIGA // clock.per_second)
+
+
+def unit_by_size(number: int) -> str | None:
+    """The one unit in which a count since 1970 is a date from 2000 to 2100, if there is one."""
+    return next((unit for unit, count in PER_SECOND.items() if number // count in _THIS_CENTURY), None)
 
 
 def joined(columns: Sequence[Array]) -> Array:

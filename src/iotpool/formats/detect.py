@@ -5,11 +5,10 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from iotpool.importer.inputs import Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.base import Source
-from iotpool.importer.sources.delimited import DelimitedSource
-from iotpool.importer.sources.layout import find_layout
+from iotpool.formats.delimited import DelimitedSource
+from iotpool.formats.input import Input
+from iotpool.formats.layout import find_layout
+from iotpool.formats.source import ReadOptions, Source
 
 _COLUMNAR = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -17,21 +16,21 @@ _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _BEFORE_JSON = re.compile(rb"\A((```|//).*\s+)+")
 
 
-def open_source(file: Input, options: Options, stack: ExitStack) -> Source | None:
+def open_source(file: Input, options: ReadOptions, stack: ExitStack) -> Source | None:
     """None if the file holds nothing. Temporary files last as long as ``stack``."""
     start = file.start()
     for magic, kind in _COLUMNAR.items():
         if start.startswith(magic):
-            from iotpool.importer.sources.columnar import ColumnarSource
+            from iotpool.formats.columnar import ColumnarSource
 
             return ColumnarSource(file, _seekable(file, start, stack), kind)
     if start.startswith(_WORKBOOKS):
-        from iotpool.importer.sources.excel import ExcelSource
+        from iotpool.formats.excel import ExcelSource
 
         return ExcelSource(file, _seekable(file, start, stack), options)
     # Dropping all but ASCII finds the brace behind any byte-order mark, and in UTF-16.
     if _JSON.match(_BEFORE_JSON.sub(b"", re.sub(rb"[^\x01-\x7f]", b"", start))):
-        from iotpool.importer.sources.json_lines import JsonLinesSource
+        from iotpool.formats.json_lines import JsonLinesSource
 
         return JsonLinesSource(file, options)
     layout = find_layout(file, options)

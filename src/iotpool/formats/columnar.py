@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from iotpool.importer.arrays import Rows, as_text, is_text
-from iotpool.importer.inputs import Input
-from iotpool.importer.sources.base import CELLS_PER_PIECE, Block, Line, Piece, Source, csv_line
+from iotpool.formats.arrays import Rows, as_text, is_text
+from iotpool.formats.input import Input
+from iotpool.formats.source import CELLS_PER_PIECE, Block, Line, Piece, Source, csv_line
 
 _PIECE_BYTES = 16 << 20
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.json
 
 from iotpool._core.text.csv_normalize import count_lines
-from iotpool.importer.arrays import Rows, compute, one_array, present
-from iotpool.importer.inputs import Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.base import REJECT_COLUMNS, Block, Line, Piece, Source, Typed
+from iotpool.formats.arrays import Rows, compute, one_array, present
+from iotpool.formats.input import Input
+from iotpool.formats.source import REJECT_COLUMNS, Block, Line, Piece, ReadOptions, Source, Typed
+from iotpool.formats.values import flattened
 
 _PIECE_BYTES = 4 << 20
 _DECORATION = re.compile(r"\s*(//|```\w*\s*$|[][]\s*$)")
@@ -26,7 +26,7 @@ class JsonLinesSource(Source):
 
     rejects_suffix = ".jsonl"
 
-    def __init__(self, file: Input, options: Options) -> None:
+    def __init__(self, file: Input, options: ReadOptions) -> None:
         self.input, self._encoding = file, options.encoding
         first_lines = next(file.text(16 << 10, options.encoding))[0]
         sample = _JsonPiece(self, first_lines, 1, 0).objects
@@ -136,21 +136,12 @@ def _parse(text: str) -> dict[str, Any] | str:
         row = _DECODER.decode(text.rstrip().removesuffix(","))
         if not isinstance(row, dict):
             return "the line is not a JSON object"
-        flat = _flat_object(list(_flattened(row, "")))
+        flat = _flat_object(list(flattened(row, "")))
         if "\\u" in text:
             json.dumps(flat, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
         return flat
     except (ValueError, RecursionError) as error:
         return f"the line is not valid JSON ({getattr(error, 'msg', error)})"
-
-
-def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """``{"gps": {"lat": 1}, "axes": [2]}`` has the columns ``gps.lat`` and ``axes.0``."""
-    if not isinstance(value, dict | list):
-        yield name, value
-        return
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _flattened(inner, f"{name}.{key}" if name else str(key))
 
 
 def _spelled(value: Any) -> str | None:

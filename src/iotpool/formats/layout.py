@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from iotpool._core.text.csv_normalize import Verdict, tidy
 from iotpool.data.types import DataType
-from iotpool.importer.header import SAMPLE_ROWS, Header, find_header
-from iotpool.importer.inputs import Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.base import REJECT_COLUMNS
+from iotpool.formats.header import SAMPLE_ROWS, Header, find_header
+from iotpool.formats.input import Input
+from iotpool.formats.source import REJECT_COLUMNS, ReadOptions
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes", " ": "spaces"}
 TYPED_NAME = rf"\(({'|'.join(DataType.__members__)})\)"
@@ -73,7 +72,7 @@ class _Split:
     def text(self, row: int) -> str:
         return self.sample[self.records[row][1] : self.records[row][2]].decode()
 
-    def header(self, options: Options, forced_line: int | None) -> Header | None:
+    def header(self, options: ReadOptions, forced_line: int | None) -> Header | None:
         if forced_line is None:
             return find_header(self.rows, options.time)
         forced = next((row for row in range(len(self.rows)) if self.line(row) == forced_line), None)
@@ -105,7 +104,7 @@ class _Split:
         )
 
 
-def find_layout(file: Input, options: Options) -> Layout | None:
+def find_layout(file: Input, options: ReadOptions) -> Layout | None:
     """None if the file holds nothing."""
     layout = None
     filled = False
@@ -124,7 +123,7 @@ def find_layout(file: Input, options: Options) -> Layout | None:
     return layout
 
 
-def _samples(file: Input, options: Options) -> Iterator[tuple[bytes, int, bool]]:
+def _samples(file: Input, options: ReadOptions) -> Iterator[tuple[bytes, int, bool]]:
     """A few lines, which settle most files, and then many."""
     lots = file.text(_SAMPLE_BYTES, options.encoding)
     sample = b""
@@ -138,7 +137,7 @@ def _samples(file: Input, options: Options) -> Iterator[tuple[bytes, int, bool]]
         yield b"".join(lines[:count]), count, whole
 
 
-def _best_layout(sample: bytes, count: int, file: Input, options: Options) -> tuple[Layout | None, bool]:
+def _best_layout(sample: bytes, count: int, file: Input, options: ReadOptions) -> tuple[Layout | None, bool]:
     """The layout, and whether more lines could not change it."""
     own_header = _IOTDB_HEADER.match(sample) is not None
     expected = options.prefer_iotdb or _EXPORT_NAME.match(file.path.name) is not None

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from iotpool._core.text.parse_number import Kind, scan
-from iotpool.importer.arrays import (
+from iotpool.formats.arrays import (
     Array,
     Mask,
     as_text,

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from iotpool._core.text.csv_normalize import Verdict, count_lines, is_plain, tidy
-from iotpool.importer.arrays import Rows, one_array
-from iotpool.importer.inputs import MAX_LINE_BYTES, Input
-from iotpool.importer.options import Options
-from iotpool.importer.sources.base import REJECT_COLUMNS, Block, Line, Piece, Source
-from iotpool.importer.sources.layout import SEPARATORS, Layout
+from iotpool.formats.arrays import Rows, one_array
+from iotpool.formats.input import MAX_LINE_BYTES, Input
+from iotpool.formats.layout import SEPARATORS, Layout
+from iotpool.formats.source import REJECT_COLUMNS, Block, Line, Piece, ReadOptions, Source
 
 _PIECE_BYTES = 2 << 20
 _MAX_PIECE_BYTES = 8 << 20
@@ -30,7 +29,7 @@ _BARE_WORD = re.compile(rb"(?:^|(?<!\\),)(?!(?:true|false|NaN|Infinity)\b)[A-Za-
 
 
 class DelimitedSource(Source):
-    def __init__(self, file: Input, layout: Layout, options: Options) -> None:
+    def __init__(self, file: Input, layout: Layout, options: ReadOptions) -> None:
         self.input, self.layout, self._options = file, layout, options
         self.names = self.checked_names(layout.header.names, layout.header_line)
         self.separator, self.iotdb, self.units = layout.separator, layout.iotdb, layout.header.units

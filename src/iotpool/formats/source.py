@@ -4,14 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from iotpool.importer.arrays import Array, Mask, Rows
-from iotpool.importer.inputs import Input
+from iotpool.formats.arrays import Array, Mask, Rows
+from iotpool.formats.input import Input
 
 MAX_COLUMNS = 50_000
 CELLS_PER_PIECE = 500_000
@@ -21,6 +21,36 @@ REJECT_COLUMNS = ("iotpool_line", "iotpool_reason")
 _NAME_OF_REASONS = re.compile(rf"{REJECT_COLUMNS[1]}(?:\((.*)\))?")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NEEDS_QUOTES = re.compile(r'[",\r\n]|^\s|\s$|^$')
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The options of ``iotpool import`` that bear on how a file is split into rows and columns."""
+
+    time: tuple[str, ...] = ()
+    time_unit: str | None = None
+    names: tuple[str, ...] = ()
+    encoding: str | None = None
+    separator: str | None = None
+    header_line: int | None = None
+    dialect: str | None = None
+    prefer_iotdb: bool = False
+    sheet: str | None = None
+
+    @classmethod
+    def of(cls, options: object) -> Self:
+        """Takes these options from an object that has more."""
+        return cls(
+            **{each.name: getattr(options, each.name) for each in fields(cls) if hasattr(options, each.name)}
+        )
+
+
+class Fault(NamedTuple):
+    """Rows of a block that are rejected: whole, or only their cell in ``column``."""
+
+    rows: Rows
+    column: str | None
+    reason: str
 
 
 class Typed(str):
@@ -39,6 +69,10 @@ class Block:
     malformed: int = 0
     #: For each column, the cells that were `Typed`.
     typed: dict[str, Mask] = field(default_factory=dict)
+    #: Cells that the reader could not represent, and left null.
+    faults: list[Fault] = field(default_factory=list)
+    #: How many lines hold no data, by the reason: "comment", "header", "blank".
+    skipped: Counter[str] = field(default_factory=Counter)
 
     def add(self, name: str, cells: Sequence[str | None]) -> None:
         self.columns[name] = pa.array(cells, pa.string())
@@ -76,6 +110,11 @@ class Source(ABC):
     input: Input
     names: Sequence[str]
     units: Sequence[str] = ()
+    # What the format itself says of the columns. The measurement is a table, or a node below the target.
+    measurement: str | None = None
+    tags: tuple[str, ...] = ()
+    time: tuple[str, ...] = ()
+    time_unit: str | None = None
     #: Whether values that are not strings have the one type that the file declares for their column.
     declares_types = False
     #: Whether IoTDB's own conventions for quoting and text apply.

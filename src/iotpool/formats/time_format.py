@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from iotpool.errors import DataError
-from iotpool.importer.arrays import Array, compute
+from iotpool.formats.arrays import Array, compute
 
 # Directive: (the part that it gives, its pattern).
 _DIRECTIVES = {

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from iotpool._core.text.parse_time import Form
-from iotpool.importer.arrays import Array
-from iotpool.importer.times import TimeCells
+from iotpool.formats.arrays import Array
+from iotpool.formats.times import TimeCells
 
 _SAMPLE_ROWS = 100
 _MAX_UNNAMED_CANDIDATES = 200

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from iotpool._core.text.parse_number import MISSING_WORDS
-from iotpool.importer.time_columns import time_name_rank
+from iotpool.formats.time_columns import time_name_rank
 
 SAMPLE_ROWS = 500
 
