@@ -1,18 +1,16 @@
 """``iotpool import``."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from iotpool.cli.connection import Exit, Server, server_options
 from iotpool.cli.import_data_flags import translate
+from iotpool.cli.import_options import columns_option, reading_options
 from iotpool.errors import ConnectError
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _EPILOG = """\b
 The flags of IoTDB's import-data work too:
@@ -31,50 +29,18 @@ class _ImportCommand(click.Command):
         return super().parse_args(ctx, translate(args, {name for option in options for name in option.opts}))
 
 
-def _names(_context: click.Context, _option: click.Parameter, lists: tuple[str, ...]) -> list[str]:
-    return [name for names in lists for name in names.split(",")]
-
-
-def _types(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    types = {}
-    for declaration in given:
-        several = declaration.count("=") > 1 and all("=" in part for part in declaration.split(","))
-        for part in declaration.split(",") if several else [declaration]:
-            name, _, kind = part.rpartition("=")
-            if not name:
-                raise click.BadParameter(f"{part!r} is not COLUMN=TYPE")
-            types[name] = kind
-    return types
-
-
-def _columns_option(name: str, metavar: str, text: str) -> Callable[[_Function], _Function]:
-    return click.option(name, multiple=True, callback=_names, metavar=metavar, help=text)
-
-
 @click.command("import", cls=_ImportCommand, epilog=_EPILOG)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--to", "target", metavar="TARGET", help="A device such as root.plant.pump1, or a table.")
 @server_options
-@_columns_option("--time", "COL[,COL]", "The time column, or a date and a time column.")
+@reading_options
 @click.option(
-    "--time-format",
-    metavar="F",
-    help="day-first, month-first, year-first, a format such as '%d/%m/%Y %H:%M', or excel for day numbers.",
+    "--time-origin", metavar="TIME", help="The time from which times that are numbers count.  [default: 1970]"
 )
-@click.option(
-    "--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of times that are numbers."
-)
-@click.option(
-    "--time-origin", metavar="TIME", help="The time from which such numbers count.  [default: 1970]"
-)
-@_columns_option("--tags", "COL,...", "Columns that say which device a row belongs to.")
-@_columns_option("--attributes", "COL,...", "Columns that describe a device (table model).")
-@_columns_option("--pivot", "NAME,VALUE", "Read one value a row, under the name in another column.")
-@_columns_option("--exclude", "COL,...", "Columns to leave out.")
-@click.option(
-    "--type", "types", multiple=True, callback=_types, metavar="COL=TYPE", help="A new series' type."
-)
-@click.option("--null", multiple=True, metavar="WORD", help="A further word or number that means missing.")
+@click.option("--tags-from-name", metavar="PATTERN", help="Take tags from file names: '{turbine}_*.csv'.")
+@columns_option("--attributes", "COL,...", "Columns that describe a device (table model).")
+@columns_option("--pivot", "NAME,VALUE", "Read one value a row, under the name in another column.")
+@columns_option("--names", "A,B,...", "The names of the columns, for files without a header.")
 @click.option(
     "--encoding", metavar="E", help="The text's encoding.  [default: UTF-8, or its byte-order mark]"
 )

@@ -41,7 +41,7 @@ _READING_OPTIONS = [
     click.option(
         "--time-format",
         metavar="FORMAT",
-        help="day-first, month-first, year-first, a format such as '%d/%m/%Y %H:%M', or excel for day numbers.",
+        help="day-first, month-first, year-first, excel for day numbers, or a format like '%d/%m/%Y %H:%M'.",
     ),
     click.option(
         "--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of times that are numbers."
@@ -49,9 +49,7 @@ _READING_OPTIONS = [
     columns_option("--tags", "COL,...", "Columns that say which device a row belongs to."),
     _pairs_option("--tag", "tag", "NAME=VALUE", "A tag that all rows have."),
     columns_option("--exclude", "COL,...", "Columns to leave out."),
-    _pairs_option(
-        "--rename", "rename", "OLD=NEW", "Give a column another name, which other options then use."
-    ),
+    _pairs_option("--rename", "rename", "OLD=NEW", "Rename a column. Other options use the new name."),
     _pairs_option("--type", "types", "COL=TYPE", "The type of a new series."),
     click.option(
         "--whole-numbers",
@@ -59,9 +57,7 @@ _READING_OPTIONS = [
         metavar="DOUBLE|INT64",
         help="The type of a new series whose values so far are whole numbers.",
     ),
-    click.option(
-        "--null", multiple=True, metavar="WORD", help="A further word or number that means missing."
-    ),
+    click.option("--null", multiple=True, metavar="WORD", help="Another word or number that means missing."),
 ]
 
 

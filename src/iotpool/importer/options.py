@@ -24,6 +24,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "duplicates": ("error", "last"),
     "method": ("auto", "tablets", "tsfile"),
     "time_unit": (None, *PER_SECOND),
+    "whole_numbers": (None, "DOUBLE", "INT64"),
 }
 
 
@@ -54,16 +55,29 @@ class Options:
     aligned: bool = True
     duplicates: str = "error"
     method: str = "auto"
+    names: tuple[str, ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    tag: Mapping[str, str] = field(default_factory=dict)
+    tags_from_name: str | None = None
+    whole_numbers: str | None = None
     # These do not change what is stored, so a resumed import may differ in them.
     rejects: Path | None = field(default=None, repr=False)
     dry_run: bool = field(default=False, repr=False)
     resume: bool = field(default=False, repr=False)
+    only_new: bool = field(default=False, repr=False)
+    watch: bool = field(default=False, repr=False)
+    verify: bool = field(default=False, repr=False)
+
+    @property
+    def incremental(self) -> bool:
+        """Whether a run sees only the files and lines that earlier runs have not stored."""
+        return self.only_new or self.watch
 
     @classmethod
     def parse(cls, **given: Any) -> Self:
         """Checks keyword arguments, taking one name for a list of one and type names for types."""
         given = {name: value for name, value in given.items() if value is not None}
-        for name in ("time", "tags", "attributes", "exclude", "pivot", "null"):
+        for name in ("time", "tags", "attributes", "exclude", "pivot", "null", "names"):
             value = given.get(name, ())
             several = isinstance(value, Iterable) and not isinstance(value, str)
             given[name] = tuple(map(str, value if several else [value]))
@@ -72,6 +86,8 @@ class Options:
             given["separator"] = _SEPARATOR_NAMES.get(given["separator"], given["separator"])
         if "rejects" in given:
             given["rejects"] = Path(given["rejects"])
+        if given.get("only_new") or given.get("watch"):
+            given.setdefault("whole_numbers", "DOUBLE")
         return cls(**given)
 
     def __post_init__(self) -> None:
