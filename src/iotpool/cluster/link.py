@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from iotpool.data.batch import Batch
 from iotpool.errors import OutcomeUnknown, ServerError
 from iotpool.pool.process import after_fork
-from iotpool.protocol import compression
+from iotpool.protocol import compression, versions
 from iotpool.protocol.connection import Connection
 from iotpool.protocol.structs import TPipeTransferReq
 from iotpool.protocol.tablets import REQUEST_BYTES, Group, row_bytes
@@ -77,7 +77,7 @@ class Link:
 
     def _is_slow(self, caller: "Executor", size: int) -> bool:
         is_due = size >= _WORTH_A_PROBE and monotonic() > self._expires
-        if is_due and caller.server.version >= compression.FIRST_VERSION:
+        if is_due and caller.server.has(versions.COMPRESSED_TABLETS):
             with suppress(OutcomeUnknown, ServerError):  # The insert will meet it too, and judge it.
                 caller.call(self._probe_once, resend=False)
         return self._rate < SLOW

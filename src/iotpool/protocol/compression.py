@@ -5,9 +5,6 @@ import zlib
 from iotpool._core.rpc.deltas import encode_deltas
 from iotpool.protocol.messages import BINARY
 
-FIRST_VERSION = (2, 0, 12)
-"""The oldest server that this is tested on. Much older ones would store the bytes as plain values."""
-
 _METHOD = "insertTablet"
 _METHOD_ON_WIRE = len(_METHOD).to_bytes(4) + _METHOD.encode()
 _PLAIN, _TS_2DIFF, _GZIP = 0, 4, 2
@@ -17,9 +14,6 @@ class Compressed(bytes):
     """A request that keeps its plain form at hand, since it is made before its node is chosen."""
 
     plain: bytes
-
-    def for_version(self, version: tuple[int, ...]) -> bytes:
-        return bytes(self) if version >= FIRST_VERSION else self.plain
 
 
 def can_compress(request: bytes) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, TypeVar
 from iotpool._core.rpc.channel import Channel
 from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
 from iotpool.pool.network import open_socket
-from iotpool.protocol import structs
+from iotpool.protocol import structs, versions
 from iotpool.protocol.address import Address
 from iotpool.protocol.compression import Compressed
 from iotpool.protocol.messages import BINARY, COMPACT, METHODS, PREFIX_SIZE, Encoding
@@ -27,6 +27,7 @@ T = TypeVar("T")
 log = logging.getLogger("iotpool.calls")
 
 _PROTOCOL_VERSION = 2
+_QUERY_GONE, _QUERY_TIMED_OUT = 715, 720
 _LEFT_DATABASE = "dropDB"
 _GREETING_LIMIT = 1 << 20
 _DEFAULT_FRAME_LIMIT = 16 << 20
@@ -41,14 +42,18 @@ _SETS_SESSION_STATE = re.compile(rf"{_COMMENTS}(?:set\b{_COMMENTS}time|prepare\b
 
 @dataclass(frozen=True)
 class ServerInfo:
-    version: tuple[int, ...]
+    """What a server says of itself before the login."""
+
+    version: versions.Version
     precision: Literal["ms", "us", "ns"]
     frame_limit: int
 
+    def has(self, feature: versions.Feature) -> bool:
+        return self.version >= feature.since
+
     @property
     def is_beta(self) -> bool:
-        """Whether it is of the first releases with tables, which leave many refusals unclassified."""
-        return self.version < (2, 0, 2)
+        return not self.has(versions.CODES_FOR_MISSING_OBJECTS)
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Connection:
         self.query_id = 0
         self.quickest_call = math.inf  # in seconds: about the round trip
         self.state: SessionState | None = None  # None: not logged in, or not as intended.
-        self.open_queries: set[int] = set()
+        self.open_queries: dict[int, float] = {}  # by id, the moment at which the server gives each up
         self._frame_limit = _GREETING_LIMIT
         self._successes: dict[bytes, Status] = {}
 
@@ -131,8 +136,12 @@ class Connection:
 
     def log_in(self, login: Login, *, table_model: bool, database: str | None) -> None:
         """A second login replaces the dialect and the database, but cannot clear the database."""
-        if table_model and () < self.server.version < (2,):
-            raise ServerError(f"{self.address} runs IoTDB 1, which has no tables; leave out `database`")
+        if self.server.version:  # A build from source may give none, and is let through.
+            runs = f"{self.address} runs IoTDB {versions.to_text(self.server.version)}"
+            if not self.server.has(versions.SUPPORTED):
+                raise ServerError(f"{runs}, which is too old; upgrade it to {versions.SUPPORTED} or later")
+            if table_model and not self.server.has(versions.TABLES):
+                raise ServerError(f"{runs}, which has no tables; name no database, to use the tree model")
         configuration = {"version": "V_1_0", "sql_dialect": "table" if table_model else "tree"}
         if database is not None:
             configuration["db"] = database
@@ -191,7 +200,7 @@ class Connection:
     def insert(self, request: bytes, label: str = "") -> Status:
         """Sends a ready frame in the binary encoding."""
         if isinstance(request, Compressed):
-            request = request.for_version(self.server.version)
+            request = bytes(request) if self.server.has(versions.COMPRESSED_TABLETS) else request.plain
         if self.encoding is not BINARY:
             request = self.encoding.encode_call(*BINARY.decode(request))
         reply = self._exchange(self.channel.exchange, request, self.timeout)
@@ -212,8 +221,13 @@ class Connection:
     def execute(self, sql: str, *, fetch_size: int = 10_000, timeout_ms: int | None = None) -> Any:
         """Runs a statement and returns its TSExecuteStatementResp, or raises its status."""
         self.prepare_for_sql()
+        server_timeout_ms = timeout_ms
+        if not timeout_ms and not self.server.has(versions.ERROR_FOR_LOST_QUERY):
+            # Such a server can pass a timeout off as the end of the result, so we must know when it is due.
+            server_timeout_ms = math.ceil(self.timeout * 1000)
+        deadline = monotonic() + server_timeout_ms / 1000 if server_timeout_ms else math.inf
         request = structs.TSExecuteStatementReq(
-            self.session_id, sql, self.statement_id, fetch_size, timeout_ms
+            self.session_id, sql, self.statement_id, fetch_size, server_timeout_ms
         )
         try:
             reply = self._checked("executeStatementV2", request, outline(sql), timeout_ms)
@@ -222,7 +236,9 @@ class Connection:
             raise
         self.query_id = reply.queryId or self.query_id
         if reply.moreData:
-            self.open_queries.add(reply.queryId)
+            self.open_queries[reply.queryId] = deadline
+        elif reply.columns:
+            _require_in_time(deadline)
         if self.state is not None:
             self.state = _state_after(self.state, sql, reply)
         if reply.operationType == _LEFT_DATABASE:
@@ -244,18 +260,24 @@ class Connection:
         request, timeout = self.encoding.encode_call(method, argument), self._seconds(timeout_ms)
         replies = []
         for frame in self._exchange(partial(self._pipeline, count), request, timeout):
-            replies.append(self._judged(self._decode(frame, method), method, f"query {query_id}"))
-            if not replies[-1].moreData:
-                self.open_queries.discard(query_id)
+            reply = self._judged(self._decode(frame, method), method, f"query {query_id}")
+            if self._is_of_lost_query(reply):
+                raise ServerError("the result is incomplete: the server dropped the query", code=_QUERY_GONE)
+            replies.append(reply)
+            if not reply.moreData:
+                _require_in_time(self.open_queries.pop(query_id, math.inf))
                 break
-            if not replies[-1].hasResultSet:
-                raise ServerError("the result is incomplete: the server dropped the query", code=715)
         return replies
+
+    def _is_of_lost_query(self, reply: Any) -> bool:
+        """Older servers answer with success even if the query is gone. A true end has an empty list."""
+        is_bare = reply.queryResult is None and not self.server.has(versions.ERROR_FOR_LOST_QUERY)
+        return not reply.hasResultSet and (reply.moreData or is_bare)
 
     def close_query(self, query_id: int) -> None:
         request = structs.TSCloseOperationReq(self.session_id, query_id, self.statement_id)
         self._checked("closeOperation", request, f"query {query_id}")
-        self.open_queries.discard(query_id)
+        self.open_queries.pop(query_id, None)
 
     def close(self) -> None:
         """The session ends with its socket, so there is nothing to say first."""
@@ -337,12 +359,16 @@ def closed_on_error(resource: Any) -> Iterator[None]:
         raise
 
 
+def _require_in_time(deadline: float) -> None:
+    if monotonic() >= deadline:
+        raise ServerError("the query timed out, so its result may be incomplete", code=_QUERY_TIMED_OUT)
+
+
 def _server_info(properties: Any) -> ServerInfo:
-    release = re.match(r"[\d.]{0,32}", properties.version or "")
     if properties.timestampPrecision not in ("ms", "us", "ns"):
         raise OSError(f"the server has the unknown time precision {properties.timestampPrecision!r}")
     return ServerInfo(
-        tuple(int(number) for number in re.findall(r"\d+", release[0] if release else "")),
+        versions.parse(properties.version or ""),
         properties.timestampPrecision,
         max(properties.thriftMaxFrameSize or 0, 0) or _DEFAULT_FRAME_LIMIT,
     )
