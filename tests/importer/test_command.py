@@ -236,14 +236,27 @@ def test_import_datas_flags_keep_their_meaning(
     assert stored(table_pool, table) == [{"time": 1, "site": "north", "note": "C:\\new", "extra": 1.5}]
 
 
+def test_import_datas_long_flags_and_its_prompt_work(iotdb_server, write, table_pool, table):
+    host, port = iotdb_server.url.split(":")
+    flags = (
+        f"--host {host} --port={port} --database test --table {table} --timezone=+01:00 --batch_size 10"
+        " --thread_num 2 --lines_per_failed_file 5 --use_ssl false -ssl_protocol TLSv1.3"
+        " --type_infer int=double,float=double -pw --source"
+    ).split()
+    path = write("time,v\n1970-01-01 01:00:01,7\n")
+    assert run_import(*flags, path, stdin="wrong\n").status == 3
+    assert run_import(*flags, path, stdin="root\n").status == 0
+    assert repr(stored(table_pool, table)) == repr([{"time": 1000, "v": 7.0}])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["-ft", "tsfile"], "-ft must be csv"),
-        (["-ti", "int=long"], "--type"),
+        (["-ti", "int=float"], "--type"),
         (["-db", "plant"], "go together"),
-        (["-pw"], "needs a value"),
-        (["--type", "v"], "COLUMN=TYPE"),
+        (["-tz"], "needs a value"),
+        (["--type", "v"], "COL=TYPE"),
         (["--type", "v=REAL"], "unknown type"),
         (["--zone", "Mars/Base"], "unknown time zone"),
         (["--encoding", "base64"], "not a known text encoding"),

@@ -23,10 +23,9 @@ input, 3 the server failed or refused."""
 
 class _ImportCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = (
-            option for option in self.params if isinstance(option, click.Option) and not option.is_flag
-        )
-        return super().parse_args(ctx, translate(args, {name for option in options for name in option.opts}))
+        options = [option for option in self.params if isinstance(option, click.Option)]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts}
+        return super().parse_args(ctx, translate(args, takes_value))
 
 
 @click.command("import", cls=_ImportCommand, epilog=_EPILOG)
