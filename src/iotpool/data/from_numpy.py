@@ -56,10 +56,15 @@ def _read_datetimes(
     _refuse(
         (array < _FIRST_DATE) | (array > _LAST_DATE), missing, "a DATE must lie in the years 1000 to 9999"
     )
-    months = array.astype("M8[M]")
+    return Column(DataType.DATE, date_digits(array), _validity(missing))
+
+
+def date_digits(days: NDArray[np.datetime64]) -> NDArray[np.int32]:
+    """Dates as the server keeps them: yyyymmdd."""
+    months = days.astype("M8[M]")
     year, month = np.divmod(months.view(np.int64), 12)
-    digits = (year + 1970) * 10000 + (month + 1) * 100 + (array - months).view(np.int64) + 1
-    return Column(DataType.DATE, digits.astype(np.int32), _validity(missing))
+    digits = (year + 1970) * 10000 + (month + 1) * 100 + (days - months).view(np.int64) + 1
+    return np.asarray(digits, np.int32)
 
 
 def _refuse(bad: NDArray[np.bool_], missing: NDArray[np.bool_] | None, message: str) -> None:

@@ -67,6 +67,8 @@ class SchemaCache:
         self.entries: dict[str, Entry] = {}
         self._templates: dict[str, _Types] = {}
         self._templates_expire = 0.0
+        # Counts the calls of `clear`, so that a lookup which began before one is not kept after it.
+        self._generation = 0
         self._renew_lock()
         after_fork(self, SchemaCache._renew_lock)
 
@@ -74,7 +76,9 @@ class SchemaCache:
         self._lock = threading.Lock()
 
     def clear(self) -> None:
-        self.entries, self._templates_expire = {}, 0
+        with self._lock:
+            self._generation += 1
+            self.entries, self._templates_expire = {}, 0
 
     def forget(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
@@ -170,17 +174,18 @@ class SchemaCache:
                 f"an IoTDB this old can acknowledge and lose the rows of a table named {table!r};"
                 " use only ASCII letters, digits and _"
             )
+        generation = self._generation
         columns = describe_table(caller, table)
         types = _codes((name, kind) for name, kind, category in columns if category == "FIELD")
         tags = tuple(name for name, _, category in columns if category == "TAG")
         attributes = tuple(name for name, _, category in columns if category == "ATTRIBUTE")
         time = next((name for name, _, category in columns if category == "TIME"), "time")
-        return self._store({table: Series(dict(types), tags, attributes, time)}, {})[table]
+        return self._store({table: Series(dict(types), tags, attributes, time)}, {}, generation)[table]
 
     def _fetch_devices(
         self, caller: Executor, paths: Sequence[str], names: Sequence[str]
     ) -> dict[str, Entry]:
-        now, asked = monotonic(), set(names)
+        now, asked, generation = monotonic(), set(names), self._generation
         found = find_series(caller, paths, names) if names else {path: {} for path in paths}
         fetched, expiries = {}, {}
         for path, fields in found.items():
@@ -192,19 +197,24 @@ class SchemaCache:
                     expiries[path] = old.expires
                     fetched[path] = _series(tuple(sorted([*series.types.items(), *others])))
         is_growing = any(not fields.keys() >= asked for fields in found.values())
-        entries = self._store(fetched, self._known_templates(caller) if is_growing else self._templates)
+        templates = self._known_templates(caller) if is_growing else self._templates
+        entries = self._store(fetched, templates, generation)
         for path, expires in expiries.items():
             entries[path].expires = expires
         return entries
 
     def _known_templates(self, caller: Executor) -> dict[str, _Types]:
         if monotonic() > self._templates_expire:
-            found = find_templates(caller)
+            generation, found = self._generation, find_templates(caller)
             self._templates = {path: tuple(_codes(fields.items())) for path, fields in found.items()}
-            self._templates_expire = monotonic() + (_RECENT if found else _LIFETIME)
+            with self._lock:
+                if generation == self._generation:
+                    self._templates_expire = monotonic() + (_RECENT if found else _LIFETIME)
         return self._templates
 
-    def _store(self, fetched: Mapping[str, Series], templates: Mapping[str, _Types]) -> dict[str, Entry]:
+    def _store(
+        self, fetched: Mapping[str, Series], templates: Mapping[str, _Types], generation: int
+    ) -> dict[str, Entry]:
         with self._lock:
             if len(self.entries) + len(fetched) > MAX_TARGETS:
                 self.entries = dict(list(self.entries.items())[len(self.entries) // 4 + len(fetched) :])
@@ -212,6 +222,8 @@ class SchemaCache:
             stored = {target: Entry(series, expires) for target, series in fetched.items()}
             for target, entry in stored.items() if templates else ():
                 entry.template = _template_over(target, templates)
+            if generation != self._generation:
+                return stored
             for target, entry in list(stored.items())[:MAX_TARGETS]:
                 if old := self.entries.pop(target, None):
                     entry.aligned = old.aligned

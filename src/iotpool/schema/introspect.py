@@ -7,7 +7,7 @@ from functools import partial
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.names import backquote, split_path, split_series, sql_name, sql_path
-from iotpool.errors import ServerError
+from iotpool.errors import AuthError, ServerError
 from iotpool.protocol.status import NO_DATABASE, NO_PERMISSION, UNCLASSIFIED, TransientError
 from iotpool.query.result import Row
 from iotpool.query.statements import query
@@ -19,18 +19,37 @@ _NO_ROWS = "WHERE time < 0 AND time > 0"
 _FEW_DEVICES = 8
 _FEW_NAMES = 64
 _SERIES_A_QUERY = 5000
-# The table or its database is missing (an old server says 701), or hidden from this user.
-_NO_TABLE = frozenset({NO_DATABASE, 550, 701, NO_PERMISSION})
+# The table or its database is missing (an old server says 701).
+_NO_TABLE = frozenset({NO_DATABASE, 550, 701})
 
 
-def describe_table(caller: Executor, table: str) -> list[tuple[str, str, str]]:
+def describe_table(caller: Executor, table: str, *, or_hidden: bool = True) -> list[tuple[str, str, str]]:
     """The name, type and category of each column; none if there is no such table."""
     try:
         return [(row[0], row[1], row[2]) for row in query(caller, f"DESCRIBE {sql_name(table)}", resend=True)]
     except ServerError as error:
-        if error.code not in _NO_TABLE and not (error.code == UNCLASSIFIED and caller.server.is_beta):
-            raise
-        return []
+        is_missing = error.code in _NO_TABLE or (error.code == UNCLASSIFIED and caller.server.is_beta)
+        if is_missing or (or_hidden and error.code == NO_PERMISSION):
+            return []
+        raise
+
+
+def require_readable(caller: Executor, devices: Sequence[str]) -> None:
+    """Raises AuthError for a device that the user may not read. A tree query would only show nothing."""
+    user = caller.settings.username
+    if user == "root" or not devices:
+        return
+    grants = query(caller, f"LIST PRIVILEGES OF USER {backquote(user)}", resend=True)
+    scopes = [scope for _, scope, privilege, _ in grants if privilege in ("READ_DATA", "WRITE_DATA")]
+    subtrees = tuple(scope.removesuffix("**") for scope in scopes if scope.endswith(".**"))
+    singles = {split_series(scope)[0] for scope in scopes}
+    for device in devices:
+        if device not in singles and not f"{device}.".startswith(subtrees):
+            raise AuthError(
+                f"the user {user!r} may not read {device};"
+                f" an administrator can run: GRANT READ_DATA ON {device}.** TO USER {user}",
+                code=NO_PERMISSION,
+            )
 
 
 def find_series(caller: Executor, paths: Sequence[str], names: Sequence[str]) -> Found:
