@@ -6,6 +6,7 @@ output=$(mktemp -d)
 trap 'rm -r "$output"' EXIT
 
 thrift -nowarn --gen py:slots,dynamic -out "$output" iotdb.thrift
-cp "$output/iotdb/ttypes.py" structs.py
+# The docstrings only repeat __slots__.
+sed '/^    """$/,/^    """$/d' "$output/iotdb/ttypes.py" > structs.py
 ruff check --quiet --isolated --select F401,I,UP009 --fix structs.py
 ruff format --quiet --config format.skip-magic-trailing-comma=true structs.py

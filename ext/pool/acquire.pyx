@@ -1,35 +1,35 @@
-"""Borrowing: the choice among shelves, and the wait. The compiled halves of `Pool` and `PoolGroup`."""
+"""Acquiring a lease: choosing a pool, and waiting in line. The compiled bases of `Pool` and `PoolGroup`."""
 
 cimport cython
 from libc.math cimport INFINITY, isnan
 
 from iotpool._core.pool.lease cimport Lease, lend
 from iotpool._core.common.monotonic cimport monotonic
-from iotpool._core.pool.slots cimport Shelf, Waiter, ring_count
+from iotpool._core.pool.slots cimport Slots, Waiter, ring_count
 
 from copy import copy
 
 from iotpool.errors import PoolClosed
 
-cdef double LONGEST_PARK = 3600  # a lock refuses an infinite timeout
+cdef double LONGEST_WAIT = 3600  # a lock refuses an infinite timeout
 
 
 @cython.final
 cdef class Member:
-    """A shelf under the name that its leases carry."""
+    """A pool's slots, with the server id that its leases carry."""
 
     cdef object server_id
-    cdef Shelf shelf
+    cdef Slots slots
     cdef double chosen_at
 
-    def __cinit__(self, server_id, Shelf shelf not None):
+    def __cinit__(self, server_id, Slots slots not None):
         self.server_id = server_id
-        self.shelf = shelf
+        self.slots = slots
 
 
 @cython.final
 cdef class Route:
-    """The members that can serve one kind of request. Never changed, only replaced."""
+    """The pools that can serve one kind of request. A route is never changed, only replaced."""
 
     cdef tuple members
     cdef dict by_id
@@ -43,51 +43,51 @@ cdef class Route:
         """Send its waiters to look up the route again."""
         self.outdated = True
         for member in self.members:
-            (<Member>member).shelf.wake_waiters()
+            (<Member>member).slots.wake_waiters()
 
     cdef Lease take(self, prefer):
         cdef Member member = None if prefer is None else self.by_id.get(prefer)
         cdef Lease lease
         if member is not None:
-            lease = lend(member.shelf, member.shelf.take(), member.server_id)
+            lease = lend(member.slots, member.slots.take(), member.server_id)
             if lease is not None:
                 return lease
-            member.shelf.ask_for_more()
+            member.slots.ask_for_more()
         while True:
             member = self.least_loaded()
             if member is None:
                 return None
-            lease = lend(member.shelf, member.shelf.take(), member.server_id)
+            lease = lend(member.slots, member.slots.take(), member.server_id)
             if lease is not None:
                 member.chosen_at = monotonic()
                 return lease
 
     cdef Member least_loaded(self):
-        """Among those with an idle resource. Equals take turns."""
+        """The least loaded of the members that have an idle resource. Equals take turns."""
         cdef Member member, best = None, best_empty = None
         cdef double load, best_load = INFINITY, best_empty_load = INFINITY
         cdef int idle
         for member in self.members:
-            idle = ring_count(&member.shelf.idle_ring)
-            load = <double>(member.shelf.size - idle) / member.shelf.max_size
-            if idle and not member.shelf.waiting:
+            idle = ring_count(&member.slots.idle_ring)
+            load = <double>(member.slots.size - idle) / member.slots.max_size
+            if idle and not member.slots.waiting:
                 if load < best_load or (load == best_load and member.chosen_at < best.chosen_at):
                     best, best_load = member, load
-            elif member.shelf.can_grow and not member.shelf.missed and load < best_empty_load:
+            elif member.slots.can_grow and not member.slots.missed and load < best_empty_load:
                 best_empty, best_empty_load = member, load
-        # Or a pool that starts empty would never get its share.
+        # Without this, a pool that starts empty would never get its share.
         if best is not None and best_empty_load <= best_load:
-            best_empty.shelf.ask_for_more()
+            best_empty.slots.ask_for_more()
         return best
 
     cdef int ask_for_more(self) except -1:
         for member in self.members:
-            (<Member>member).shelf.ask_for_more()
+            (<Member>member).slots.ask_for_more()
         return 0
 
     cdef bint is_closed(self) noexcept:
         for member in self.members:
-            if not (<Member>member).shelf.closed:
+            if not (<Member>member).slots.closed:
                 return False
         return True
 
@@ -98,29 +98,29 @@ cdef class Route:
         cdef bint interrupted = True
         try:
             for member in self.members:
-                if not waiter.settled:
-                    member.shelf.enlist(waiter)
-            # Looked at after enlisting, since whoever changes these wakes only those already queued.
+                if not waiter.is_woken:
+                    member.slots.enqueue(waiter)
+            # Looked at after queueing, since whoever changes these wakes only those already queued.
             if not self.outdated and not self.is_closed():
-                waiter.bell.acquire(True, min(seconds, LONGEST_PARK))
+                waiter.wakeup.acquire(True, min(seconds, LONGEST_WAIT))
             interrupted = False
         finally:
-            waiter.settle(None, None, None)
+            waiter.wake(None, None, None)
             for member in self.members:
-                member.shelf.withdraw(waiter)
+                member.slots.dequeue(waiter)
             if interrupted and waiter.slot is not None:
-                waiter.shelf.put(waiter.slot)
+                waiter.slots.put(waiter.slot)
         if waiter.error is not None:
             raise copy(waiter.error) from waiter.error  # a traceback of its own for each thread
         for member in self.members:
-            if member.shelf is waiter.shelf:
-                is_fit = member.shelf.issue(waiter.slot)
-                return lend(member.shelf, waiter.slot, member.server_id) if is_fit else None
+            if member.slots is waiter.slots:
+                is_fit = member.slots.issue(waiter.slot)
+                return lend(member.slots, waiter.slot, member.server_id) if is_fit else None
         return None
 
 
-cdef class Borrowing:
-    """One deadline over waiting and checking. A subclass supplies `_timeout_error`."""
+cdef class Acquirer:
+    """Waits for a lease under one deadline, and counts the waits. A subclass supplies `_timeout_error`."""
 
     cdef public double wait_timeout
     cdef readonly long long _waits, _timeouts
@@ -156,24 +156,26 @@ cdef class Borrowing:
         return lease
 
 
-cdef class Lender(Borrowing):
-    cdef readonly Shelf _shelf
+cdef class PoolBase(Acquirer):
+    """Lends from one set of slots."""
+
+    cdef readonly Slots _slots
     cdef readonly object server_id
     cdef Route only_route
 
-    def __init__(self, Shelf shelf not None, server_id):
-        self._shelf = shelf
+    def __init__(self, Slots slots not None, server_id):
+        self._slots = slots
         self.server_id = server_id
-        self.only_route = Route([Member(server_id, shelf)])
+        self.only_route = Route([Member(server_id, slots)])
 
     cdef Route route(self, pool_type, service):
         return self.only_route
 
     @cython.final
     cdef inline Lease take(self):
-        if self._shelf is None:
+        if self._slots is None:
             raise TypeError("the pool's __init__ has not been called")
-        return lend(self._shelf, self._shelf.take(), self.server_id)
+        return lend(self._slots, self._slots.take(), self.server_id)
 
     def lease(self, timeout=None):
         """Borrow a resource, waiting in line for up to `timeout` seconds (default: `wait_timeout`)."""
@@ -184,14 +186,14 @@ cdef class Lender(Borrowing):
         """Borrow a resource if one is idle. If not, return None and let the pool grow by one."""
         cdef Lease lease = self.take()
         if lease is None:
-            if self._shelf.closed:
+            if self._slots.closed:
                 raise PoolClosed("the pool is closed")
-            self._shelf.ask_for_more()
+            self._slots.ask_for_more()
         return lease
 
 
-cdef class Router(Borrowing):
-    """A subclass supplies `_find_route`, which keeps its answers in `_routes`."""
+cdef class GroupBase(Acquirer):
+    """Lends from several pools. A subclass supplies `_find_route`, which keeps its answers in `_routes`."""
 
     cdef readonly dict _routes
 

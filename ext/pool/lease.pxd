@@ -1,8 +1,8 @@
-from iotpool._core.pool.slots cimport Shelf, Slot
+from iotpool._core.pool.slots cimport Slots, Slot
 
 
 cdef class Lease:
-    cdef Shelf shelf
+    cdef Slots slots
     cdef Slot slot
     cdef readonly object server_id
 
@@ -11,10 +11,10 @@ cdef class Lease:
     cdef int finish(self, bint failed, bint ask_if_busy) except -1
 
 
-cdef inline Lease lend(Shelf shelf, Slot slot, object server_id):
-    """The lease of a slot that the shelf has issued, or None for None."""
+cdef inline Lease lend(Slots slots, Slot slot, object server_id):
+    """The lease of a slot that has been issued, or None for None."""
     if slot is None:
         return None
     cdef Lease lease = Lease.__new__(Lease)
-    lease.shelf, lease.slot, lease.server_id = shelf, slot, server_id
+    lease.slots, lease.slot, lease.server_id = slots, slot, server_id
     return lease

@@ -1,4 +1,4 @@
-"""`Lease`: a resource while it is away from its shelf. Compiled for the same reason as the shelf."""
+"""`Lease`: the handle of a borrowed resource. Compiled so that Ctrl-C cannot stop a return halfway."""
 
 cimport cython
 
@@ -24,20 +24,20 @@ cdef class Lease:
     def __del__(self):
         # Nobody knows what state the borrower left it in.
         if self.slot is not None:
-            self.shelf.remove(self.detach(), "forgotten")
+            self.slots.remove(self.detach(), "forgotten")
 
     @property
     def value(self):
         cdef Slot slot = self.held()
         if slot is None:
-            raise Error("this lease has ended, and its resource may be somebody else's")
+            raise Error("this lease has ended, and its resource may be lent again; take a new lease")
         if slot.inherited:
             raise Error("this lease belongs to the parent process; take a new one after fork")
         return slot.value
 
     @property
     def is_retired(self):
-        """Whether the pool wants the resource back to close it. For those who hold a lease long."""
+        """Whether the pool wants the resource back to close it. Ask if you hold a lease for long."""
         cdef Slot slot = self.held()
         return slot is not None and slot.retired
 
@@ -54,15 +54,15 @@ cdef class Lease:
             self.finish(False, True)
             return
         add_done_callback = when.add_done_callback
-        cdef Lease heir = Lease.__new__(Lease)
-        heir.shelf, heir.slot = self.shelf, self.detach()
-        add_done_callback(partial(finish_after, heir, True))
+        cdef Lease successor = Lease.__new__(Lease)
+        successor.slots, successor.slot = self.slots, self.detach()
+        add_done_callback(partial(finish_after, successor, True))
 
     def discard(self):
         """End the lease and have the resource closed and replaced."""
         cdef Slot slot = self.detach()
         if slot is not None:
-            self.shelf.remove(slot, "discarded")
+            self.slots.remove(slot, "discarded")
 
     cdef Slot held(self):
         with cython.critical_section(self):  # Another thread may be ending the lease.
@@ -75,36 +75,36 @@ cdef class Lease:
         return slot
 
     cdef int finish(self, bint failed, bint ask_if_busy) except -1:
-        cdef Shelf shelf = self.shelf
+        cdef Slots slots = self.slots
         cdef Slot slot = self.detach()
         cdef bint keep = False
-        cdef Lease heir
+        cdef Lease successor
         if slot is None or slot.inherited:
             return 0
-        if shelf.closed:
-            # Nobody is left to wait for the keeper, so close it here.
+        if slots.closed:
+            # The pool's close() has returned and waits for nothing more, so close the resource here.
             try:
-                shelf.dispose(slot.value)
+                slots.dispose(slot.value)
             finally:
-                shelf.remove(slot, "closed")
+                slots.remove(slot, "closed")
             return 0
         busy = None
         try:
-            if not failed or (shelf.is_clean is not None and shelf.is_clean(slot.value)):
-                if ask_if_busy and shelf.busy_until is not None:
-                    busy = shelf.busy_until(slot.value)
+            if not failed or (slots.is_clean is not None and slots.is_clean(slot.value)):
+                if ask_if_busy and slots.busy_until is not None:
+                    busy = slots.busy_until(slot.value)
                 keep = True
         finally:
             if not keep:
-                shelf.remove(slot, "discarded")
+                slots.remove(slot, "discarded")
         if busy is not None:
-            heir = Lease.__new__(Lease)
-            heir.shelf, heir.slot = shelf, slot
-            busy.add_done_callback(partial(finish_after, heir, False))
+            successor = Lease.__new__(Lease)
+            successor.slots, successor.slot = slots, slot
+            busy.add_done_callback(partial(finish_after, successor, False))
         elif keep:
-            if shelf.check is not None:
+            if slots.check is not None:
                 slot.used_at = monotonic()
-            shelf.put(slot)
+            slots.put(slot)
         return 0
 
 

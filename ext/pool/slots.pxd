@@ -1,3 +1,5 @@
+# The fields and compiled methods of slots.pyx, for the modules that lend and return slots.
+
 cdef extern from "<stdatomic.h>" nogil:
     # C11 makes plain reads and writes of these sequentially consistent. Cast one before it becomes a
     # Python object, and never make one public: clang refuses Cython's conversions for them.
@@ -19,29 +21,30 @@ cdef extern from "pool/ring.h" nogil:
 
 cdef class Slot:
     cdef readonly object value
-    cdef readonly str fate
+    cdef readonly str removed_as
+    cdef readonly object check_error
     cdef double created_at
     cdef readonly long long uses
     cdef int number
     cdef double used_at
     cdef atomic_bool retired
-    cdef bint inherited
+    cdef bint inherited  # from the parent of this forked process
 
 
 cdef class Waiter:
     cdef double since
-    cdef object bell
-    cdef bint settled
+    cdef object wakeup
+    cdef bint is_woken
     cdef Slot slot
-    cdef Shelf shelf
+    cdef Slots slots
     cdef object error
 
-    cdef bint settle(self, Shelf shelf, Slot slot, object error) except -1
+    cdef bint wake(self, Slots slots, Slot slot, object error) except -1
 
 
-cdef class Shelf:
+cdef class Slots:
     cdef ring idle_ring
-    cdef list slots
+    cdef list by_number
     cdef list free_numbers
     cdef list waiters
     cdef object check
@@ -60,18 +63,18 @@ cdef class Shelf:
     cdef bint checking
     cdef public int max_size
     cdef atomic_bool can_grow
-    cdef atomic_bool missed
-    cdef object _start_keeper
+    cdef atomic_bool missed  # a borrower found nothing idle, and did not wait
+    cdef object starter
 
     cdef Slot pop_idle(self)
     cdef Slot take(self)
     cdef bint issue(self, Slot slot) except -1
     cdef int ask_for_more(self) except -1
-    cdef int require_keeper(self) except -1
-    cdef int enlist(self, Waiter waiter) except -1
-    cdef int withdraw(self, Waiter waiter) except -1
+    cpdef require_maintenance(self)
+    cdef int enqueue(self, Waiter waiter) except -1
+    cdef int dequeue(self, Waiter waiter) except -1
     cdef int serve_waiters(self) except -1
     cdef int put(self, Slot slot) except -1
-    cdef int remove(self, Slot slot, str fate) except -1
+    cdef int remove(self, Slot slot, str reason) except -1
     cdef bint passes_check(self, Slot slot) except -1
     cpdef sweep(self, int surplus=*)

@@ -1,4 +1,4 @@
-"""The resources of a pool: the ring of idle ones, and the queue of those who wait for one.
+"""The resources of a pool: a ring of the idle ones, and a queue of the borrowers who wait.
 
 Every change of ownership is compiled, because Python raises KeyboardInterrupt only between bytecodes:
 nothing here can stop halfway, except inside the user's hooks. For the same reason a critical section
@@ -28,27 +28,30 @@ cdef class Slot:
 
 @cython.final
 cdef class Waiter:
-    """A parked borrower, in the queue of one shelf or several. It is settled exactly once."""
+    """A blocked borrower, in the queue of one pool or several. It is woken exactly once."""
 
     def __cinit__(self, double since):
         self.since = since
-        self.bell = allocate_lock()
-        self.bell.acquire()
+        self.wakeup = allocate_lock()
+        self.wakeup.acquire()
 
-    cdef bint settle(self, Shelf shelf, Slot slot, object error) except -1:
-        """False if another shelf, or the waiter's own timeout, came first."""
+    cdef bint wake(self, Slots slots, Slot slot, object error) except -1:
+        """False if another pool, or the waiter's own timeout, came first."""
         with cython.critical_section(self):
-            if self.settled:
+            if self.is_woken:
                 return False
-            self.settled = True
-            self.shelf, self.slot, self.error = shelf, slot, error
-        self.bell.release()
+            self.is_woken = True
+            self.slots, self.slot, self.error = slots, slot, error
+        self.wakeup.release()
         return True
 
 
 @cython.final
-cdef class Shelf:
-    """A pool's resources. Removed slots go to `inbox`, as does None when more are wanted."""
+cdef class Slots:
+    """A pool's resources and waiters.
+
+    The maintenance thread reads `inbox`. Removed slots go there, and None asks it to look at the counts.
+    """
 
     def __cinit__(self, int capacity, *, check, double check_after, is_clean, busy_until, dispose):
         if not ring_init(&self.idle_ring, capacity):
@@ -59,13 +62,13 @@ cdef class Shelf:
         self.is_clean = is_clean
         self.busy_until = busy_until
         self.dispose = dispose
-        self.slots = []
-        self.start_afresh()
+        self.by_number = []
+        self.reset()
 
     def __dealloc__(self):
         ring_free(&self.idle_ring)
 
-    def start_afresh(self):
+    def reset(self):
         """Forget every resource and waiter, as a forked child must. Returns the resources."""
         cdef Slot slot
         values = []
@@ -74,7 +77,7 @@ cdef class Shelf:
             values.append(slot.value)
             slot.value = None
         ring_clear(&self.idle_ring)
-        self.slots = [None] * self.capacity
+        self.by_number = [None] * self.capacity
         self.free_numbers = list(range(self.capacity))
         self.waiters = []
         self.inbox = SimpleQueue()
@@ -116,20 +119,15 @@ cdef class Shelf:
     def missed(self, bint flag):
         self.missed = flag
 
-    @property
-    def start_keeper(self):
+    def set_starter(self, starter):
+        """Set the function that starts the maintenance thread, or None once that runs."""
         with cython.critical_section(self):
-            return self._start_keeper
-
-    @start_keeper.setter
-    def start_keeper(self, start):
-        with cython.critical_section(self):
-            self._start_keeper, start = start, self._start_keeper
+            self.starter, starter = starter, self.starter
 
     def all_slots(self):
-        return [slot for slot in self.slots[:] if slot is not None]
+        return [slot for slot in self.by_number[:] if slot is not None]
 
-    def staying(self):
+    def unretired(self):
         return [slot for slot in self.all_slots() if not (<Slot>slot).retired]
 
     def all_waiters(self):
@@ -138,21 +136,24 @@ cdef class Shelf:
             waiters = self.waiters
         return waiters[:]
 
-    def snapshot(self):
-        """size, idle, waiting, leases, discarded, forgotten."""
-        slots = self.all_slots()
+    def counts(self):
+        """The fields of `PoolStats` that are kept here."""
+        cdef list slots = self.all_slots()
         cdef long long leases = self.past_uses
         for slot in slots:
             leases += (<Slot>slot).uses
         cdef int size = self.size
         cdef int idle = min(ring_count(&self.idle_ring) + self.checking, size)
-        return size, idle, <int>self.waiting, leases, self.discarded, self.forgotten
+        return {
+            "size": size, "idle": idle, "in_use": size - idle, "waiting": <int>self.waiting, "leases": leases,
+            "max_size": self.max_size, "discarded": self.discarded, "forgotten": self.forgotten,
+        }
 
     # Borrowing
 
     cdef Slot pop_idle(self):
         cdef int number = ring_pop(&self.idle_ring)
-        return None if number == RING_EMPTY else <Slot>self.slots[number]
+        return None if number == RING_EMPTY else <Slot>self.by_number[number]
 
     cdef Slot take(self):
         """An idle resource that is fit to lend, or None. Takes no lock, and never overtakes a waiter."""
@@ -180,33 +181,34 @@ cdef class Shelf:
         try:
             verdict = self.check(slot.value)
             passed = verdict is None or bool(verdict)
-        except Exception:
-            pass
+        except Exception as error:
+            slot.check_error = error
         finally:
             if not passed:
                 self.remove(slot, "broken")
         return passed
 
     cdef int ask_for_more(self) except -1:
-        """Tell the keeper of a borrower who found nothing and will not wait."""
+        """Tell the maintenance thread of a borrower who found nothing and will not wait."""
         if self.can_grow and not self.missed:
             self.missed = True
             self.inbox.put(None)
-        return self.require_keeper()
-
-    cdef int require_keeper(self) except -1:
-        with cython.critical_section(self):  # The keeper may be dropping it.
-            start = self._start_keeper
-        if start is not None:
-            start()
+        self.require_maintenance()
         return 0
+
+    cpdef require_maintenance(self):
+        """Start the maintenance thread unless it runs. A forked child has none until it needs one."""
+        with cython.critical_section(self):  # Another thread may be in `set_starter`.
+            starter = self.starter
+        if starter is not None:
+            starter()
 
     # Waiting
 
-    cdef int enlist(self, Waiter waiter) except -1:
+    cdef int enqueue(self, Waiter waiter) except -1:
         cdef Py_ssize_t place
         with cython.critical_section(self):
-            # One who was handed a broken resource gets the old place back.
+            # A borrower who was handed a broken resource gets its old place in the queue back.
             place = len(self.waiters)
             while place and (<Waiter>self.waiters[place - 1]).since > waiter.since:
                 place -= 1
@@ -217,9 +219,10 @@ cdef class Shelf:
         self.serve_waiters()
         if self.can_grow:
             self.inbox.put(None)
-        return self.require_keeper()
+        self.require_maintenance()
+        return 0
 
-    cdef int withdraw(self, Waiter waiter) except -1:
+    cdef int dequeue(self, Waiter waiter) except -1:
         with cython.critical_section(self):
             for place in range(len(self.waiters)):
                 if self.waiters[place] is waiter:
@@ -237,7 +240,7 @@ cdef class Shelf:
                 if number == RING_EMPTY:
                     break
                 waiter = self.waiters.pop(0)
-                if not waiter.settle(self, <Slot>self.slots[number], None):
+                if not waiter.wake(self, <Slot>self.by_number[number], None):
                     ring_push(&self.idle_ring, number)
                 self.waiting = len(self.waiters)
         return 0
@@ -250,7 +253,7 @@ cdef class Shelf:
             woken, self.waiters = self.waiters, woken
             self.waiting = 0
         for waiter in woken:
-            waiter.settle(None, None, error)
+            waiter.wake(None, None, error)
 
     # Returning
 
@@ -264,23 +267,23 @@ cdef class Shelf:
             self.sweep()
         return 0
 
-    cdef int remove(self, Slot slot, str fate) except -1:
+    cdef int remove(self, Slot slot, str reason) except -1:
         if slot.inherited:
             return 0
-        slot.fate = fate
-        # Posted first, so that the keeper never sees the free place without the resource to close.
+        slot.removed_as = reason
+        # Posted first, so that maintenance never sees the free place before the resource to close.
         self.inbox.put(slot)
         with cython.critical_section(self):
-            self.slots[slot.number] = None
+            self.by_number[slot.number] = None
             self.free_numbers.append(slot.number)
             self.past_uses += slot.uses
-            self.discarded += fate in ("broken", "discarded")
-            self.forgotten += fate == "forgotten"
+            self.discarded += reason in ("broken", "discarded")
+            self.forgotten += reason == "forgotten"
             self.size -= 1
         self.inbox.put(None)
         return 0
 
-    # Housekeeping
+    # For the maintenance thread
 
     def add(self, value):
         cdef Slot slot = Slot.__new__(Slot)
@@ -288,7 +291,7 @@ cdef class Shelf:
         slot.created_at = slot.used_at = monotonic()
         with cython.critical_section(self):
             slot.number = self.free_numbers.pop()
-            self.slots[slot.number] = slot
+            self.by_number[slot.number] = slot
             self.size += 1
         if self.closed:
             slot.retired = True

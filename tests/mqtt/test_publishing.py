@@ -210,7 +210,7 @@ def test_login(tmp_path, protocol, caplog):
             MqttPool(broker.url, **wrong)
         with MqttPool(broker.url, min_size=0, **wrong) as offline:
             assert isinstance(offline.publish("t", b"").exception(20), AuthError)
-    assert "s3cret" not in f"{caplog.text} {caught.value!r} {pool!r} {vars(pool._keeper.policy)}"
+    assert "s3cret" not in f"{caplog.text} {caught.value!r} {pool!r} {vars(pool._maintenance.policy)}"
 
 
 def test_tls_verifies_the_broker(tmp_path):

@@ -89,6 +89,8 @@ class MockServer:
             ),
             "openSession": lambda _: structs.TSOpenSessionResp(status(200), next(self._session_ids)),
             "requestStatementId": lambda _: 1,
+            "fetchAllConnectionsInfo": lambda _: structs.TSConnectionInfoResp([]),
+            "testInsertTablet": lambda _: status(200),
             "executeStatementV2": lambda _: structs.TSExecuteStatementResp(status(200)),
             "closeOperation": lambda _: status(200),
         }

@@ -31,9 +31,9 @@ class Dispatcher:
     def __init__(self, pool: Pool[Any], outbox: Outbox) -> None:
         self._find_pool = weakref.ref(pool)  # pending messages keep it alive
         self._outbox = outbox
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self._orders: deque[Callable[[], object]] = deque()
         self._routing = Routing(self._outbox)
         self._clients: dict[Client, int] = {}  # with the events that each is registered for
@@ -215,7 +215,7 @@ class Dispatcher:
         elif client.give_back is not None:
             client.give_back()
         if (pool := self._find_pool()) is not None:
-            pool._keeper.tell(pool._keeper.check_idle)
+            pool._maintenance.tell(pool._maintenance.check_idle)
 
     def _recall(self, client: Client, give_back: Callable[[], object]) -> None:
         if client.is_alive:
@@ -275,7 +275,7 @@ class Dispatcher:
 
     def _yield_clients(self, pool: Pool[Any]) -> None:
         """Under a steady load no client ever drains by itself, so let go of those that are wanted."""
-        wanted = pool._shelf.waiting - self._is_borrowing - sum(client.is_leaving for client in self._leases)
+        wanted = pool._slots.waiting - self._is_borrowing - sum(client.is_leaving for client in self._leases)
         for client, lease in self._leases.items():
             if not client.is_leaving and (lease.is_retired or wanted > 0):
                 client.is_leaving = True

@@ -64,9 +64,9 @@ class Outbox:
         self.wait_timeout = wait_timeout
         self.publish_timeout = publish_timeout
         self.is_closed = False
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self.arrivals: deque[Message] = deque()
         self.dispatcher_id: int | None = None
         self.pending = self.acknowledged = self.failed = 0
@@ -146,24 +146,24 @@ class Outbox:
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         # Not a threading.Condition, whose wait() can lose its lock to Ctrl-C.
         deadline = monotonic() + seconds
-        bell: SimpleQueue[None] = SimpleQueue()
+        wakeup: SimpleQueue[None] = SimpleQueue()
         while True:
             left = deadline - monotonic()
-            if (holds := self._check_or_listen(condition, bell if left > 0 else None)) or left <= 0:
+            if (holds := self._check_or_listen(condition, wakeup if left > 0 else None)) or left <= 0:
                 return holds
             with suppress(Empty):
-                bell.get(timeout=min(left, threading.TIMEOUT_MAX))
+                wakeup.get(timeout=min(left, threading.TIMEOUT_MAX))
 
     @synchronized
-    def _check_or_listen(self, condition: Callable[[], bool], bell: SimpleQueue[None] | None) -> bool:
+    def _check_or_listen(self, condition: Callable[[], bool], wakeup: SimpleQueue[None] | None) -> bool:
         holds = condition()
-        if not holds and bell is not None:
-            self._bells.append(bell)
+        if not holds and wakeup is not None:
+            self._bells.append(wakeup)
         return holds
 
     def _ring_bells(self) -> None:
-        for bell in self._bells:
-            bell.put(None)
+        for wakeup in self._bells:
+            wakeup.put(None)
         self._bells = []
 
     def _has_room(self) -> bool:

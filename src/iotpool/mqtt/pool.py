@@ -225,8 +225,8 @@ class MqttPool(Pool[Publisher]):
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._outbox.start_afresh()
-        self._dispatcher.start_afresh()
+        self._outbox.reset()
+        self._dispatcher.reset()
 
     def _flush_at_exit(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Many pools behind the interface of one."""
+"""`PoolGroup`: many pools behind the interface of one."""
 
 import threading
 from collections.abc import Hashable, Iterable
@@ -7,20 +7,21 @@ from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from iotpool._core.pool.acquire import Member, Route, Router
+from iotpool._core.pool.acquire import GroupBase, Member, Route
 from iotpool._core.pool.lease import Lease
 from iotpool._core.pool.locking import synchronized
 from iotpool.errors import NoSuchService, PoolClosed, PoolTimeout
-from iotpool.pool.interface import CountCallback, PoolStats, StateCallback
-from iotpool.pool.notifier import Listener
+from iotpool.pool.callbacks import CountCallback, Listener, StateCallback
 from iotpool.pool.options import seconds
-from iotpool.pool.pool import Pool
+from iotpool.pool.pool import Pool, PoolStats, timeout_error
 from iotpool.pool.process import after_fork
 
 T = TypeVar("T")
 
 
-class _Entry(NamedTuple):
+class _Membership(NamedTuple):
+    """A pool of the group, and the requests that it serves."""
+
     pool: Pool[Any]
     member: Member
     pool_type: Hashable
@@ -31,8 +32,8 @@ class _Entry(NamedTuple):
         return offers and (pool_type is None or pool_type == self.pool_type)
 
 
-class PoolGroup(Router, Generic[T]):
-    """Lends from the least loaded of its live pools. Closing it closes them."""
+class PoolGroup(GroupBase, Generic[T]):
+    """A group of pools that lends from the least loaded one. Closing it closes them."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class PoolGroup(Router, Generic[T]):
     ) -> None:
         self.wait_timeout = seconds("wait_timeout", wait_timeout, allow_zero=True)
         self._callbacks = on_count_change, on_state_change
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _Membership] = {}
         self._closed = False
         self._make_lock()
         after_fork(self, PoolGroup._make_lock)
@@ -77,7 +78,7 @@ class PoolGroup(Router, Generic[T]):
         if isinstance(services, str):
             services = [services]
         offered = None if services is None else frozenset(services)
-        entry = _Entry(pool, Member(server_id, pool._shelf), pool_type, offered)
+        entry = _Membership(pool, Member(server_id, pool._slots), pool_type, offered)
         self._check_open()
         if server_id in self._entries:
             raise ValueError(f"the group already has a pool for {server_id!r}")
@@ -85,16 +86,18 @@ class PoolGroup(Router, Generic[T]):
             raise ValueError("this pool is already in the group")
         self._entries[server_id] = entry
         self._forget_routes()
-        keeper = pool._keeper
-        keeper.tell(partial(keeper.notifier.introduce, entry.member, Listener(server_id, *self._callbacks)))
+        maintenance = pool._maintenance
+        maintenance.tell(
+            partial(maintenance.callbacks.add, entry.member, Listener(server_id, *self._callbacks))
+        )
 
     @synchronized
     def remove(self, server_id: Hashable) -> Pool[T]:
         """Stop lending from a pool, and return it still open. Leases already out finish."""
         entry = self._entries.pop(server_id)
         self._forget_routes()
-        keeper = entry.pool._keeper
-        keeper.tell(partial(keeper.notifier.dismiss, entry.member))
+        maintenance = entry.pool._maintenance
+        maintenance.tell(partial(maintenance.callbacks.remove, entry.member))
         return entry.pool
 
     @property
@@ -111,7 +114,7 @@ class PoolGroup(Router, Generic[T]):
         parts = [pool.stats() for pool in self.pools.values()]
         total = {field.name: sum(getattr(part, field.name) for part in parts) for field in fields(PoolStats)}
         total["waiting"] = len(
-            {waiter for pool in self.pools.values() for waiter in pool._shelf.all_waiters()}
+            {waiter for pool in self.pools.values() for waiter in pool._slots.all_waiters()}
         )
         total["waits"] += self._waits
         total["timeouts"] += self._timeouts
@@ -175,8 +178,4 @@ class PoolGroup(Router, Generic[T]):
         return self._routes.setdefault((pool_type, service), Route(members))
 
     def _timeout_error(self, waited: float, server_ids: Iterable[Hashable]) -> PoolTimeout:
-        pools = {server_id: pool for server_id, pool in self.pools.items() if server_id in server_ids}
-        states = " | ".join(f"{server_id}: {pool._describe()}" for server_id, pool in pools.items())
-        error = PoolTimeout(f"no pool had anything free within {waited:g} s ({states})")
-        error.__cause__ = next(filter(None, (pool.last_error for pool in pools.values())), None)
-        return error
+        return timeout_error({key: pool for key, pool in self.pools.items() if key in server_ids}, waited)

@@ -3,6 +3,9 @@
 import os
 import socket
 import ssl as tls
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from iotpool.errors import ConnectError
@@ -44,20 +47,26 @@ def ssl_context(ssl: SslOption) -> tls.SSLContext | None:
         raise ValueError(f"cannot read the CA file {ssl}: {error}") from error
 
 
+@contextmanager
+def closed_on_error(resource: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        resource.close()
+        raise
+
+
 def open_socket(host: str, port: int, context: tls.SSLContext | None, timeout: float) -> socket.socket:
     """Resolve the name afresh and connect. `timeout` stays set on the socket."""
     try:
         sock = socket.create_connection((host, port), timeout)
-        try:
+        with closed_on_error(sock):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in KEEPALIVE.items():
                 if hasattr(socket, name):
                     sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
             return sock if context is None else context.wrap_socket(sock, server_hostname=host)
-        except BaseException:
-            sock.close()
-            raise
     except OSError as error:
         raise ConnectError(f"cannot connect to {host}:{port}: {error}") from error
 

@@ -1,4 +1,4 @@
-"""Checks of options, with errors that name the option."""
+"""Checks of the options that users pass, with errors that name the option."""
 
 import math
 from numbers import Integral, Real
@@ -11,7 +11,7 @@ LONGEST_TIMEOUT = 1e9
 
 
 def seconds(name: str, value: float | None, *, allow_zero: bool = False, finite: bool = False) -> float:
-    """None means for ever, unless the duration must be `finite`."""
+    """A duration. None means for ever, unless it must be `finite`."""
     given = math.inf if value is None else value
     if not isinstance(given, Real) or not (given >= 0 if allow_zero else given > 0):
         raise ValueError(
@@ -35,7 +35,7 @@ def choice(name: str, value: T, *allowed: T) -> T:
 
 
 def text(name: str, value: str) -> str:
-    """The error never holds the value, as a UnicodeEncodeError would: it may be a password."""
+    """Valid text. Unlike a UnicodeEncodeError, the error never holds the value, which may be a password."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be text, not {type(value).__name__}")
     if any("\ud800" <= character <= "\udfff" for character in value):

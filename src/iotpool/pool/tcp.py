@@ -1,16 +1,16 @@
-"""A pool of sockets to one server."""
+"""`TcpPool`: a pool of sockets to one server."""
 
 import socket
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from iotpool.pool.network import SslOption, is_quiet, open_socket, split_address, ssl_context
+from iotpool.pool.network import SslOption, closed_on_error, is_quiet, open_socket, split_address, ssl_context
 from iotpool.pool.options import seconds
 from iotpool.pool.pool import Pool
 
 
 class TcpPool(Pool[socket.socket]):
-    """Never lends a socket that the peer has closed or that has unread bytes.
+    """A pool of sockets. It never lends one that the peer has closed or that has unread bytes.
 
     Each is lent with `socket_timeout` set. `on_connect` can read a greeting or log in on a new one.
     """
@@ -35,12 +35,9 @@ class TcpPool(Pool[socket.socket]):
 
         def create() -> socket.socket:
             sock = open_socket(host, port, context, connect_timeout)
-            try:
-                if on_connect is not None:
+            if on_connect is not None:
+                with closed_on_error(sock):
                     on_connect(sock)
-            except BaseException:
-                sock.close()
-                raise
             return sock
 
         def is_fit(sock: socket.socket) -> object:

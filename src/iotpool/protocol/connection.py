@@ -3,8 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from ssl import SSLContext
@@ -13,6 +12,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from iotpool._core.rpc.channel import Channel
 from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
+from iotpool.pool.network import closed_on_error as closed_on_error
 from iotpool.pool.network import open_socket
 from iotpool.protocol import structs, versions
 from iotpool.protocol.address import Address
@@ -88,10 +88,11 @@ class Connection:
         self.encoding = encoding
         self.timeout = timeout
         self.broken = False
-        # The latest ids that the server handed out here, or 0. A server that restarts counts each from 1 again.
+        # The latest ids that the server handed out here, or 0. After a restart it counts each from 1 again.
         self.session_id = 0
         self.statement_id = 0
         self.query_id = 0
+        self.answered_at = -math.inf  # on `monotonic`, when the latest reply came
         self.quickest_call = math.inf  # in seconds: about the round trip
         self.state: SessionState | None = None  # None: not logged in, or not as intended.
         self.open_queries: dict[int, float] = {}  # by id, the moment at which the server gives each up
@@ -159,6 +160,14 @@ class Connection:
     def prepare_for_sql(self) -> None:
         if not self.statement_id:
             self.statement_id = self.call("requestStatementId", self.session_id)
+
+    def clients(self) -> frozenset[str]:
+        """The login time and address of each session that the node has now. Empty if it will not tell."""
+        try:
+            listed = self.call("fetchAllConnectionsInfo").connectionInfoList or ()
+        except ServerError:
+            return frozenset()
+        return frozenset(f"{client.logInTime} {client.connectionId}" for client in listed)
 
     def resume(self, state: SessionState) -> None:
         """Takes on the state that a session had on another connection."""
@@ -329,7 +338,7 @@ class Connection:
         except OSError as error:
             reason = f"none came within {timeout:g} s" if isinstance(error, TimeoutError) else error
             raise OutcomeUnknown(f"no answer from {self.address}: {reason}") from error
-        self.broken = False
+        self.broken, self.answered_at = False, monotonic()
         return reply
 
     def _decode(self, reply: bytes, method: str = "insert") -> Any:
@@ -348,15 +357,6 @@ class Connection:
         except Exception as error:
             self.broken = True
             raise OutcomeUnknown(f"the reply from {self.address} is unreadable: {error!r}") from error
-
-
-@contextmanager
-def closed_on_error(resource: Any) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        resource.close()
-        raise
 
 
 def _require_in_time(deadline: float) -> None:

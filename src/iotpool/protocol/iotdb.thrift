@@ -34,6 +34,16 @@ struct TSOpenSessionResp {
   3: optional i64 sessionId
 }
 
+struct TSConnectionInfo {
+  2: required i64 logInTime
+  3: required string connectionId
+}
+
+// From fetchAllConnectionsInfo, which takes no argument.
+struct TSConnectionInfoResp {
+  1: required list<TSConnectionInfo> connectionInfoList
+}
+
 struct TSInsertRecordReq {
   1: required i64 sessionId
   2: required string prefixPath

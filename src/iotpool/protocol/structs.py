@@ -14,13 +14,6 @@ all_structs = []
 
 
 class TEndPoint(TBase):
-    """
-    Attributes:
-     - ip
-     - port
-
-    """
-
     __slots__ = ("ip", "port")
 
     def __init__(self, ip=None, port=None):
@@ -29,16 +22,6 @@ class TEndPoint(TBase):
 
 
 class TSStatus(TBase):
-    """
-    Attributes:
-     - code
-     - message
-     - subStatus
-     - redirectNode
-     - needRetry
-
-    """
-
     __slots__ = ("code", "message", "subStatus", "redirectNode", "needRetry")
 
     def __init__(self, code=None, message=None, subStatus=None, redirectNode=None, needRetry=None):
@@ -50,14 +33,6 @@ class TSStatus(TBase):
 
 
 class ServerProperties(TBase):
-    """
-    Attributes:
-     - version
-     - timestampPrecision
-     - thriftMaxFrameSize
-
-    """
-
     __slots__ = ("version", "timestampPrecision", "thriftMaxFrameSize")
 
     def __init__(self, version=None, timestampPrecision=None, thriftMaxFrameSize=None):
@@ -67,16 +42,6 @@ class ServerProperties(TBase):
 
 
 class TSOpenSessionReq(TBase):
-    """
-    Attributes:
-     - client_protocol
-     - zoneId
-     - username
-     - password
-     - configuration
-
-    """
-
     __slots__ = ("client_protocol", "zoneId", "username", "password", "configuration")
 
     def __init__(self, client_protocol=None, zoneId=None, username=None, password=None, configuration=None):
@@ -88,13 +53,6 @@ class TSOpenSessionReq(TBase):
 
 
 class TSOpenSessionResp(TBase):
-    """
-    Attributes:
-     - status
-     - sessionId
-
-    """
-
     __slots__ = ("status", "sessionId")
 
     def __init__(self, status=None, sessionId=None):
@@ -102,18 +60,22 @@ class TSOpenSessionResp(TBase):
         self.sessionId = sessionId
 
 
+class TSConnectionInfo(TBase):
+    __slots__ = ("logInTime", "connectionId")
+
+    def __init__(self, logInTime=None, connectionId=None):
+        self.logInTime = logInTime
+        self.connectionId = connectionId
+
+
+class TSConnectionInfoResp(TBase):
+    __slots__ = ("connectionInfoList",)
+
+    def __init__(self, connectionInfoList=None):
+        self.connectionInfoList = connectionInfoList
+
+
 class TSInsertRecordReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - prefixPath
-     - measurements
-     - values
-     - timestamp
-     - isAligned
-
-    """
-
     __slots__ = ("sessionId", "prefixPath", "measurements", "values", "timestamp", "isAligned")
 
     def __init__(
@@ -128,24 +90,6 @@ class TSInsertRecordReq(TBase):
 
 
 class TSInsertTabletReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - prefixPath
-     - measurements
-     - values
-     - timestamps
-     - types
-     - size
-     - isAligned
-     - writeToTable
-     - columnCategories
-     - isCompressed
-     - encodingTypes
-     - compressType
-
-    """
-
     __slots__ = (
         "sessionId",
         "prefixPath",
@@ -194,19 +138,6 @@ class TSInsertTabletReq(TBase):
 
 
 class TSInsertTabletsReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - prefixPaths
-     - measurementsList
-     - valuesList
-     - timestampsList
-     - typesList
-     - sizeList
-     - isAligned
-
-    """
-
     __slots__ = (
         "sessionId",
         "prefixPaths",
@@ -240,16 +171,6 @@ class TSInsertTabletsReq(TBase):
 
 
 class TSExecuteStatementReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - statement
-     - statementId
-     - fetchSize
-     - timeout
-
-    """
-
     __slots__ = ("sessionId", "statement", "statementId", "fetchSize", "timeout")
 
     def __init__(self, sessionId=None, statement=None, statementId=None, fetchSize=None, timeout=None):
@@ -261,23 +182,6 @@ class TSExecuteStatementReq(TBase):
 
 
 class TSExecuteStatementResp(TBase):
-    """
-    Attributes:
-     - status
-     - queryId
-     - columns
-     - operationType
-     - ignoreTimeStamp
-     - dataTypeList
-     - columnNameIndexMap
-     - queryResult
-     - moreData
-     - database
-     - tableModel
-     - columnIndex2TsBlockColumnIndexList
-
-    """
-
     __slots__ = (
         "status",
         "queryId",
@@ -323,18 +227,6 @@ class TSExecuteStatementResp(TBase):
 
 
 class TSFetchResultsReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - statement
-     - fetchSize
-     - queryId
-     - isAlign
-     - timeout
-     - statementId
-
-    """
-
     __slots__ = ("sessionId", "statement", "fetchSize", "queryId", "isAlign", "timeout", "statementId")
 
     def __init__(
@@ -357,15 +249,6 @@ class TSFetchResultsReq(TBase):
 
 
 class TSFetchResultsResp(TBase):
-    """
-    Attributes:
-     - status
-     - hasResultSet
-     - queryResult
-     - moreData
-
-    """
-
     __slots__ = ("status", "hasResultSet", "queryResult", "moreData")
 
     def __init__(self, status=None, hasResultSet=None, queryResult=None, moreData=None):
@@ -376,14 +259,6 @@ class TSFetchResultsResp(TBase):
 
 
 class TSCloseOperationReq(TBase):
-    """
-    Attributes:
-     - sessionId
-     - queryId
-     - statementId
-
-    """
-
     __slots__ = ("sessionId", "queryId", "statementId")
 
     def __init__(self, sessionId=None, queryId=None, statementId=None):
@@ -393,14 +268,6 @@ class TSCloseOperationReq(TBase):
 
 
 class TPipeTransferReq(TBase):
-    """
-    Attributes:
-     - version
-     - type
-     - body
-
-    """
-
     __slots__ = ("version", "type", "body")
 
     def __init__(self, version=None, type=None, body=None):
@@ -410,13 +277,6 @@ class TPipeTransferReq(TBase):
 
 
 class TPipeTransferResp(TBase):
-    """
-    Attributes:
-     - status
-     - body
-
-    """
-
     __slots__ = ("status", "body")
 
     def __init__(self, status=None, body=None):
@@ -463,6 +323,18 @@ TSOpenSessionResp.thrift_spec = (
     (1, TType.STRUCT, "status", [TSStatus, None], None),  # 1
     None,  # 2
     (3, TType.I64, "sessionId", None, None),  # 3
+)
+all_structs.append(TSConnectionInfo)
+TSConnectionInfo.thrift_spec = (
+    None,  # 0
+    None,  # 1
+    (2, TType.I64, "logInTime", None, None),  # 2
+    (3, TType.STRING, "connectionId", "UTF8", None),  # 3
+)
+all_structs.append(TSConnectionInfoResp)
+TSConnectionInfoResp.thrift_spec = (
+    None,  # 0
+    (1, TType.LIST, "connectionInfoList", (TType.STRUCT, [TSConnectionInfo, None], False), None),  # 1
 )
 all_structs.append(TSInsertRecordReq)
 TSInsertRecordReq.thrift_spec = (

@@ -1,7 +1,7 @@
 """What each release of IoTDB can do. No other module compares versions.
 
-Ask with ``server.has(versions.TABLES)``. Only 2.0.12 and 2.0.1-beta are run in the tests; the releases between
-them were read. Where a wrong guess would change a value, a feature starts at the release that was run.
+Ask with ``server.has(versions.TABLES)``. Only 2.0.12 and 2.0.1-beta are run in the tests; the others were
+read. Where a wrong guess would change a value, a feature starts at the release that was run.
 """
 
 import re

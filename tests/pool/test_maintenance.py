@@ -1,5 +1,6 @@
 import gc
 import itertools
+import logging
 import threading
 import time
 
@@ -48,7 +49,7 @@ def test_failed_connects_and_logins_cost_no_capacity(make_pool, factory):
     assert pool.try_lease() is None
     eventually(lambda: pool.last_error)
     for _ in range(5):
-        with pytest.raises(PoolTimeout, match="last connect error: OSError: refused") as caught:
+        with pytest.raises(PoolTimeout, match=r"^the server is down .*: refused") as caught:
             pool.lease(0.02)
         assert caught.value.__cause__ is factory.error
         assert pool.stats().in_use == 0
@@ -66,7 +67,7 @@ def test_retries_back_off_and_a_new_borrower_cuts_the_wait_short(make_pool, fact
     pool = make_pool(min_size=1, fail_fast=False, reconnect_interval=600)
     eventually(lambda: pool.stats().connect_errors == 5)
     assert factory.attempts[4] - factory.attempts[3] >= 0.3
-    pool._keeper._failures = 30  # as after a long outage
+    pool._maintenance._failures = 30  # as after a long outage
     factory.error = None
     assert pool.lease(20).value.is_open
 
@@ -94,6 +95,42 @@ def test_resources_that_are_born_broken_cause_no_storm(make_pool, factory):
     assert len(factory.made) <= 4 + (time.monotonic() - start) / 0.02
 
 
+def test_the_error_of_a_check_is_logged_and_kept(make_pool, caplog):
+    pool = make_pool(check=lambda resource: resource.is_helthy, check_after=0)
+    eventually(lambda: pool.try_lease() is None and "is_helthy" in str(pool.last_error))
+    assert "the check raised AttributeError" in caplog.text
+
+
+def test_an_exception_does_not_end_maintenance(make_pool, factory):
+    class BrokenHandler(logging.Handler):
+        def emit(self, record):
+            raise OSError("the log's disk is full")
+
+    pool, handler = make_pool(max_size=1), BrokenHandler()
+    logging.getLogger("iotpool.pool").addHandler(handler)
+    try:
+        pool.lease()  # Dropping a lease is logged.
+        with pool.lease(5) as resource:
+            assert factory.open == [resource]
+    finally:
+        logging.getLogger("iotpool.pool").removeHandler(handler)
+
+
+def test_a_pool_works_on_at_the_limit_of_threads(make_pool, factory, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    counts = []
+    pool = make_pool(max_size=1, on_count_change=lambda _, count: counts.append(count))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    pool.lease(5).discard()
+    with pool.lease(5) as resource:
+        assert factory.open == [resource]
+    eventually(lambda: counts[-1:] == [1])
+    with pytest.raises(RuntimeError, match="new thread"):
+        make_pool()
+
+
 def test_a_dead_idle_resource_is_replaced_without_a_borrower(make_pool, factory):
     make_pool(min_size=2, check=is_healthy, check_after=0, reconnect_interval=0.02)
     factory.made[0].is_healthy = False
@@ -114,7 +151,7 @@ def test_it_shrinks_to_min_size_also_under_light_load(make_pool, factory, min_si
     eventually(has_shrunk)
     time.sleep(0.15)
     assert pool.stats().size == min_size
-    assert len(factory.made) == 5 or under_load
+    assert len(factory.made) == 5  # It shrank by closing, and never went below min_size to grow again.
 
 
 def test_nothing_is_evicted_before_max_idle(make_pool, factory):

@@ -1,4 +1,4 @@
-"""Delivery of the count and state callbacks."""
+"""Calls a pool's `on_count_change` and `on_state_change`."""
 
 import threading
 from collections import deque
@@ -7,29 +7,44 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from iotpool.pool.interface import CountCallback, StateCallback
 from iotpool.pool.process import log, spawn
+
+CountCallback = Callable[[Any, int], object]
+StateCallback = Callable[[Any, bool], object]
 
 DRAIN_SECONDS = 1.0
 
 
+def spawn_or_run(name: str, work: Callable[..., object], *arguments: object) -> None:
+    """Run a job of the maintenance thread on another, or right here if none can be started.
+
+    That only delays maintenance, since no job waits for it without a timeout.
+    """
+    try:
+        spawn(name, work, *arguments)
+    except RuntimeError:
+        work(*arguments)
+
+
 class Listener(NamedTuple):
+    """The callbacks of a pool or of its group, and the server id to call them with."""
+
     server_id: Any
     on_count_change: CountCallback | None
     on_state_change: StateCallback | None
 
 
-class Notifier:
-    """Calls listeners in order on a thread of their own, so they may block, raise or use the pool.
+class Callbacks:
+    """A pool's listeners. They are called in order on their own thread, so may block, raise or use the pool.
 
-    Only the keeper's thread reports to it.
+    Only the maintenance thread reports changes.
     """
 
     def __init__(self) -> None:
         self.listeners: dict[object, Listener] = {}
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self._count = 0
         self._connected: bool | None = None
         self._lock = threading.Lock()
@@ -48,7 +63,7 @@ class Notifier:
             for listener in self.listeners.copy().values():
                 self._post(listener.on_state_change, listener.server_id, connected)
 
-    def introduce(self, key: object, listener: Listener) -> None:
+    def add(self, key: object, listener: Listener) -> None:
         """Add a listener, and tell it how things stand."""
         self.listeners[key] = listener
         if self._count:
@@ -56,11 +71,11 @@ class Notifier:
         if self._connected is not None:
             self._post(listener.on_state_change, listener.server_id, self._connected)
 
-    def dismiss(self, key: object) -> None:
+    def remove(self, key: object) -> None:
         self.listeners.pop(key, None)
 
     def drain(self) -> None:
-        """Wait briefly for the calls posted so far. Any thread may."""
+        """Wait briefly for the calls posted so far. Any thread may call this."""
         if self._thread_id != threading.get_ident():
             done: SimpleQueue[None] = SimpleQueue()
             self._watchers.append(done)
@@ -76,7 +91,7 @@ class Notifier:
             self._calls.append((callback, arguments))
             is_first = len(self._calls) == 1
         if is_first:
-            spawn("callbacks", self._deliver)
+            spawn_or_run("callbacks", self._deliver)
 
     def _deliver(self) -> None:
         more = True
