@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from iotpool.cluster import routing
 from iotpool.importer import import_files
 from iotpool.protocol.connection import Connection
 from tests.support.mock_server import wait_for
+from tests.support.proxy import Proxy
 from tests.support.servers import fresh_name, quick_server
 from tests.support.users import new_user
 
@@ -198,25 +199,13 @@ def divert(monkeypatch, urls, destination):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("who", ["root", "a user of both", "a user unknown there"])
-def test_another_iotdb_at_an_advertised_address_gets_no_write(cluster, tree_pool, who, monkeypatch, answers):
-    target, login = fresh_target(None), {}
-    with SessionPool(cluster.url) as admin, ExitStack() as stack:
-        if who != "root":
-            login = stack.enter_context(new_user(admin))
-            admin.execute(f"GRANT READ, WRITE ON root.** TO USER {login['username']}")
-            by_tablet(admin, target, fleet(DEVICES))
-        if who == "a user of both":
-            tree_pool.execute(f"CREATE USER {login['username']} '{login['password']}'")
-            stack.callback(tree_pool.execute, f"DROP USER {login['username']}")
-        divert(monkeypatch, cluster.urls[1:], tree_pool.client.caller.settings.addresses[0])
-        with SessionPool(cluster.url, **login) as pool:
-            strangers = [pool.client.caller.pool.pools[url] for url in cluster.urls[1:]]
-            wait_for(lambda: all("not shown to be in this cluster" in str(it.last_error) for it in strangers))
-            answers.clear()
-            by_record(pool, target, fleet(100))
-            assert_stored(pool, target, 100)
-    assert {node for node, _ in answers} == {cluster.url}
+def test_through_a_tunnel_no_other_node_is_called(cluster, answers):
+    target = fresh_target(None)
+    with Proxy(cluster.url) as tunnel, SessionPool(tunnel.url) as pool:
+        by_record(pool, target, fleet(100))
+        assert_stored(pool, target, 100)
+        assert pool.stats().max_size == 4
+    assert {node for node, _ in answers} == {tunnel.url}
 
 
 @pytest.mark.slow

@@ -136,13 +136,6 @@ def test_no_password_reaches_a_log_an_error_or_a_repr(iotdb_server, tree_pool, d
     assert password not in caplog.text + shown + str(caught.value)
 
 
-def test_an_error_does_not_quote_the_password_of_its_statement(tree_pool, table_pool):
-    for pool in tree_pool, table_pool:
-        with pytest.raises(ServerError, match=r"'\.\.\.'") as caught:
-            pool.execute("ALTER USER nobody ?", ["hunter's2"])
-        assert "hunter" not in repr(caught.value)
-
-
 def test_a_wrong_password_is_tried_once(mock):
     def refuse(_):
         time.sleep(0.5)

@@ -100,3 +100,10 @@ def test_a_misspelt_option_is_refused(mock):
     with pytest.raises(TypeError, match="wait_timout"):
         SessionPool(mock.url, wait_timout=1)
     assert mock.accepted == 0
+
+
+@pytest.mark.parametrize(("zone", "offset"), [("MST", "-07:00"), ("EST", "-05:00"), ("ROC", "+08:00")])
+def test_zones_that_java_lacks_can_log_in(iotdb_server, zone, offset):
+    with SessionPool(iotdb_server.url, pool_size=1, database="information_schema", zone_id=zone) as pool:
+        [(text,)] = pool.query("select cast(cast(0 as timestamp) as string) from databases limit 1")
+    assert text.endswith(offset)

@@ -4,6 +4,8 @@ import struct
 
 import numpy as np
 
+from iotpool.protocol import structs
+
 BOOLEAN, INT32, INT64, FLOAT, DOUBLE, TEXT, TIMESTAMP, DATE, BLOB = 0, 1, 2, 3, 4, 5, 8, 9, 10
 FORMATS = {INT32: ">i", INT64: ">q", FLOAT: ">f", DOUBLE: ">d"}
 
@@ -38,3 +40,15 @@ def dictionary(column, size, indexes):
 def block(kind, rows, column):
     time = run(array(INT64, [7]))
     return count(1) + bytes([kind]) + count(rows) + bytes([time[0], column[0]]) + time[1] + column[1]
+
+
+def answer(**columns):
+    """The reply to a query whose columns are these lists of text or integers."""
+    kinds = [TEXT if isinstance(values[0], str) else INT32 for values in columns.values()]
+    encoded = [run(array(INT64, [7])), *map(array, kinds, columns.values())]
+    head = count(len(kinds)) + bytes(kinds) + count(len(next(iter(columns.values()))))
+    rows = head + bytes(encoding for encoding, _ in encoded) + b"".join(data for _, data in encoded)
+    types = ["TEXT" if kind == TEXT else "INT32" for kind in kinds]
+    return structs.TSExecuteStatementResp(
+        structs.TSStatus(200), 1, list(columns), ignoreTimeStamp=True, dataTypeList=types, queryResult=[rows]
+    )

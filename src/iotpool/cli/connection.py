@@ -1,6 +1,7 @@
 """What the subcommands share: the options that name a server, and the exit statuses."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from iotpool.session_pool import SessionPool
 
 DEFAULT_URL = "127.0.0.1:6667"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Exit(IntEnum):
@@ -27,11 +29,16 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
+def printable(text: str) -> str:
+    """Text from a file or a server, with its control characters spelled out, which a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 class Failure(click.ClickException):
     """Ends the command with one message on standard error."""
 
     def __init__(self, message: str, status: Exit) -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         self.exit_code = status  # type: ignore[misc]
 
 

@@ -1,4 +1,4 @@
-"""The nodes that a client knows, each with a pool of sessions in one group."""
+"""`Cluster`: the nodes that a client knows, and the pools of their sessions."""
 
 import logging
 import math
@@ -12,38 +12,28 @@ from iotpool.cluster import discovery
 from iotpool.cluster.link import Link
 from iotpool.cluster.node import Node
 from iotpool.cluster.settings import Settings
-from iotpool.errors import (
-    AuthError,
-    ConnectError,
-    Error,
-    OutcomeUnknown,
-    PoolClosed,
-    PoolTimeout,
-    ServerError,
-)
+from iotpool.errors import ConnectError, Error, PoolClosed, PoolTimeout
 from iotpool.pool import Pool, PoolGroup
-from iotpool.pool.network import ssl_context
+from iotpool.pool.network import closed_on_error, ssl_context
 from iotpool.pool.process import after_fork, spawn
 from iotpool.protocol.address import Address
-from iotpool.protocol.connection import Connection, ServerInfo, closed_on_error
+from iotpool.protocol.connection import Connection, ServerInfo
 
 log = logging.getLogger("iotpool.cluster")
 
 MOST_NODES = 256
 REDISCOVERY_INTERVAL = 30.0
-# Long, because each try shows the password to a server that may be somebody else's.
-STRANGER_INTERVAL = 600.0
 
 _GROUP_OPTIONS = ("wait_timeout", "on_count_change", "on_state_change")
 
 
 class Cluster:
-    """Given nodes are trusted. A discovered one gets a session only while it proves to be one of them."""
+    """The given and discovered nodes. Each has a pool of sessions in `group`, under its `host:port`."""
 
     def __init__(self, settings: Settings) -> None:
         self.server: ServerInfo | None = None
         self.link = Link()
-        self.leaders: dict[Hashable, str | None] = {}  # what `Router` has learnt of each device
+        self.leaders: dict[Hashable, str | None] = {}  # for `Router`: the server id that leads each device
         self.nodes: dict[str, Node] = {}  # by server id; replaced whole, so that readers need no lock
         options = settings.pool_options
         self.group: PoolGroup[Connection] = PoolGroup(
@@ -51,9 +41,7 @@ class Cluster:
         )
         self._settings = settings
         self._tls = ssl_context(settings.ssl)
-        self._id: str | None = None
         self._discovered_at = -math.inf
-        self._shunned_until: dict[Address, float] = {}
         self._make_lock()
         after_fork(self, Cluster._make_lock)
         with closed_on_error(self.group):
@@ -73,7 +61,8 @@ class Cluster:
         """The node that the cluster knows by this address. An unknown one sets off a search for new nodes."""
         server_id = self._known_as(advertised)
         if server_id is None and self._claim_discovery():
-            spawn("discover", self._rediscover)
+            with suppress(RuntimeError):  # Without a thread for it, the known nodes go on serving.
+                spawn("discover", self._rediscover)
         return server_id
 
     def _known_as(self, address: Address) -> str | None:
@@ -90,7 +79,7 @@ class Cluster:
             self.group.pools[server_id].renew()
 
     def other_than(self, server_id: str) -> str | None:
-        """The next node that is connected, in a fixed circle."""
+        """The next connected node after this one, to try a failed call on."""
         server_ids = list(self.nodes)
         place = server_ids.index(server_id)
         circle = server_ids[place + 1 :] + server_ids[:place]
@@ -115,14 +104,15 @@ class Cluster:
 
     def _add_pool(self, node: Node, *, fail_fast: bool) -> None:
         settings = self._settings
-        model = next((pool.stats() for pool in self.group.pools.values()), None)  # it may have been resized
+        # A node found later gets the limits that the others have now, which `resize` may have changed.
+        limits = next((pool.stats() for pool in self.group.pools.values()), None)
         pool = Pool(
             partial(self.connect, node),
             close=node.close,
             check=lambda connection: connection.channel.require_quiet(),
             abandon=Connection.close,
-            min_size=settings.min_size if model is None else model.min_size,
-            max_size=settings.pool_size if model is None else model.max_size,
+            min_size=settings.min_size if limits is None else limits.min_size,
+            max_size=settings.pool_size if limits is None else limits.max_size,
             server_id=str(node.address),
             fail_fast=fail_fast,
             **{name: value for name, value in settings.pool_options.items() if name not in _GROUP_OPTIONS},
@@ -132,11 +122,10 @@ class Cluster:
 
     def connect(self, node: Node) -> Connection:
         """A new session on a node, to be ended with `node.close`."""
-        is_given = node.address in self._settings.addresses
         with node.first_alone():
-            connection = node.dial_and_compare()[0] if is_given else self._connect_discovered(node)
+            connection = node.dial()
             is_first = self._admit(node, connection)
-        if is_first and is_given and self._claim_discovery():
+        if is_first and self._claim_discovery():
             try:
                 self._discover(connection)
             except Exception as error:  # The node is of use even if its answer is not.
@@ -147,14 +136,14 @@ class Cluster:
         return connection
 
     def _admit(self, node: Node, connection: Connection) -> bool:
-        """Returns whether the connection is the first to this run of the node."""
+        """Starts to track a new connection. Returns whether it is the first to this run of the node."""
         # `server` is what all nodes have in common, since a request is made before its node is chosen.
         with self._lock, closed_on_error(connection):
             new, known = connection.server, self.server or connection.server
             if new.precision != known.precision:
                 raise ConnectError(
-                    f"{connection.address} counts time in {new.precision}, but this pool was opened "
-                    f"on a server that counts in {known.precision}"
+                    f"{connection.address} counts time in {new.precision}, but the server that was first "
+                    f"connected to counted in {known.precision}; check timestamp_precision, and start anew"
                 )
             self.server = ServerInfo(
                 min(new.version, known.version), known.precision, min(new.frame_limit, known.frame_limit)
@@ -162,18 +151,16 @@ class Cluster:
         return node.track(connection)
 
     def _claim_discovery(self) -> bool:
+        """Whether a search for nodes is due. After True, none is for the next interval."""
         is_due = self._settings.discover and monotonic() >= self._discovered_at + REDISCOVERY_INTERVAL
         if is_due:
             self._discovered_at = monotonic()
         return is_due
 
     def _discover(self, connection: Connection) -> None:
-        advertised = discovery.advertised_nodes(connection)[:MOST_NODES]
-        if len(advertised) < 2:
-            return  # A single node is already reached, whatever it calls itself.
-        self._id = discovery.cluster_id(connection)
+        found = discovery.other_nodes(connection)[:MOST_NODES]
         with self._lock, suppress(PoolClosed):
-            for address in advertised:
+            for address in found:
                 if self._known_as(address) is None and len(self.nodes) < MOST_NODES:
                     log.info("found the node %s", address)
                     node = Node(address, self._settings, self._tls)
@@ -181,42 +168,10 @@ class Cluster:
                     self._add_pool(node, fail_fast=False)
 
     def _rediscover(self) -> None:
-        try:
-            with closing(self._dial_member()) as connection:
-                self._discover(connection)
-        except Error as error:
-            log.debug("the search for new nodes failed: %s", error)
-
-    def _dial_member(self, *, table_model: bool | None = None) -> Connection:
         for node in self.nodes.values():
-            node.look_for_losses()
             if node.is_connected:
-                with suppress(ConnectError):
-                    return node.dial(table_model=table_model)
-        raise ConnectError("no known node is up")
-
-    def _connect_discovered(self, node: Node) -> Connection:
-        """Raises only ConnectError: a stranger's refusal must not reach callers as a wrong password."""
-        if monotonic() >= self._shunned_until.get(node.address, -math.inf):
-            try:
-                connection, is_same_run = node.dial_and_compare()
-                with closed_on_error(connection):
-                    if is_same_run or self._is_member(node, connection):
-                        return connection
-                connection.close()
-            except AuthError:
-                pass
-            except (ServerError, OutcomeUnknown) as error:
-                raise ConnectError(f"{node.address} has not proved to be in this cluster: {error}") from error
-            self._shunned_until[node.address] = monotonic() + STRANGER_INTERVAL
-            log.info("%s is advertised, but is not shown to be in this cluster; it is left out", node.address)
-        raise ConnectError(f"{node.address} is not shown to be in this cluster")
-
-    def _is_member(self, node: Node, connection: Connection) -> bool:
-        if self._id is not None:
-            return discovery.cluster_id(connection) == self._id
-        with (
-            closing(self._dial_member(table_model=True)) as member,
-            closing(node.dial(table_model=True)) as candidate,
-        ):
-            return discovery.shares_queries(member, candidate)
+                try:
+                    with closing(node.dial()) as connection:
+                        return self._discover(connection)
+                except Error as error:
+                    log.debug("%s did not list the other nodes: %s", node.address, error)

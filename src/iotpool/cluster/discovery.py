@@ -1,7 +1,8 @@
-"""Asking a node who else is in its cluster, and proving that a node is in it."""
+"""Finds the other nodes of a cluster, by asking one of them."""
 
-import secrets
+import logging
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 
 from iotpool._core.rpc.tsblock_decoder import decode
@@ -10,47 +11,57 @@ from iotpool.errors import ServerError
 from iotpool.protocol.address import Address
 from iotpool.protocol.connection import Connection
 
+log = logging.getLogger("iotpool.cluster")
+
 # The first needs IoTDB 2.0.8, the second an administrator.
 _LISTINGS = ("SHOW AVAILABLE URLS", "SHOW DATANODES")
-_WILDCARD_HOSTS = ("0.0.0.0", "::")
 _TIMEOUT_MS = 10_000
 
 
-def advertised_nodes(connection: Connection) -> list[Address]:
-    """The addresses that the cluster's nodes give for themselves. Empty if the server will not tell."""
+def other_nodes(connection: Connection) -> list[Address]:
+    """The addresses that the other nodes advertise, if these hold from here.
+
+    They do if the address by which we reached this node is among them. Behind Docker, a tunnel or a load
+    balancer it is not, and a login there would give the password to whatever listens.
+    """
+    advertised = _advertised_nodes(connection)
+    others = [address for address in advertised if address not in (connection.address, connection.peer)]
+    if len(advertised) < 2:
+        return []  # A single node is already reached, whatever it calls itself.
+    is_listed = len(others) < len(advertised)
+    usable = [address for address in others if is_listed and _is_reachable(address, connection.peer)]
+    if unusable := [str(address) for address in others if address not in usable]:
+        log.info(
+            "the cluster of %s advertises %s, which may not lead to its nodes from here and will not be used;"
+            " give the address of each node, or set dn_rpc_address on each to one that its clients can reach",
+            connection.address,
+            ", ".join(unusable),
+        )
+    return usable
+
+
+def _advertised_nodes(connection: Connection) -> list[Address]:
     for statement in _LISTINGS:
         with suppress(ServerError):
             rows = short_result(connection, statement, "RpcAddress", "RpcPort")
-            return [Address(host, int(port)) for host, port in rows if host not in _WILDCARD_HOSTS]
+            return [Address(host, int(port)) for host, port in rows]
+    log.info(
+        "%s does not list its cluster's nodes to this user; give the address of each", connection.address
+    )
     return []
 
 
-def cluster_id(connection: Connection) -> str | None:
-    """None if the user may not ask."""
+def _is_reachable(address: Address, peer: Address) -> bool:
+    """A node left at the default dn_rpc_address, 0.0.0.0 or 127.0.0.1, would point us at our own machine."""
     try:
-        return next((found for (found,) in short_result(connection, "SHOW CLUSTERID", "ClusterId")), None)
-    except ServerError:
-        return None
-
-
-def shares_queries(member: Connection, candidate: Connection) -> bool:
-    """A proof that needs no privilege: `candidate` sees a query with a random name that `member` holds open.
-
-    Both must speak the table dialect. The join's only purpose is to fill more than one page.
-    """
-    mark = f"iotpool_{secrets.token_hex(16)}"
-    keywords = "information_schema.keywords"
-    held = member.execute(f"SELECT a.word AS {mark} FROM {keywords} a, {keywords} b", fetch_size=1)
-    if not held.moreData:
-        raise ServerError("the server finished the query that it was to hold open")
-    try:
-        return any(mark in statement for (statement,) in short_result(candidate, "SHOW QUERIES", "Statement"))
-    finally:
-        member.close_query(held.queryId)
+        host = ip_address("127.0.0.1" if address.host == "localhost" else address.host)
+    except ValueError:
+        return True  # a host name
+    return not host.is_unspecified and (not host.is_loopback or ip_address(peer.host).is_loopback)
 
 
 def short_result(connection: Connection, sql: str, *names: str) -> list[tuple[Any, ...]]:
-    """Some columns of a short result. `Result` cannot serve here, since it stands on the finished pool."""
+    """Some columns of a short result. Unlike `Result`, this needs only a connection and no pool."""
     reply = connection.execute(sql, timeout_ms=int(min(_TIMEOUT_MS, connection.timeout * 1000)))
     blocks, page = list(reply.queryResult or ()), reply
     while page.moreData:

@@ -12,7 +12,7 @@ from iotpool.errors import OutcomeUnknown, ServerError
 from iotpool.pool.process import after_fork
 from iotpool.protocol import compression, versions
 from iotpool.protocol.connection import Connection
-from iotpool.protocol.structs import TPipeTransferReq
+from iotpool.protocol.structs import TSInsertTabletReq
 from iotpool.protocol.tablets import REQUEST_BYTES, Group, row_bytes
 
 if TYPE_CHECKING:
@@ -21,19 +21,26 @@ if TYPE_CHECKING:
 SLOW = 25e6
 """Bytes a second. Compressing runs at about four times that."""
 
-_WORTH_A_PROBE = 2**17
+# In bytes:
+_WORTH_MEASURING = 2**17
 _WORTH_COMPRESSING = 2**11
-_WORTH_A_REQUEST = 2**13
-_ROUND_TRIPS_A_REQUEST = 2
-_SECONDS_A_REQUEST = 4
-_FAR = 0.01
-_LIFETIME = 60.0
-_PADDING = 2**15
+_WORTH_A_REQUEST = 2**13  # a tree device with less shares a request, although that cannot be compressed
+_PROBE_SIZE = 2**15
+
+_ROUND_TRIPS_A_REQUEST = 2  # what a request of its own must take to send, at least
+_SECONDS_A_REQUEST = 4  # what a request should take to send on a slow link
+_FAR = 0.01  # seconds of round trip
+_LIFETIME = 60.0  # of a measurement
 _MOST_PROBES, _PROBING_SECONDS, _PROBE_TIMEOUT = 6, 0.04, 10.0
 
 
 class Link:
-    """Timing inserts would measure the server's work too, so it times a call that only carries padding."""
+    """The speed of the network to the server.
+
+    A quick insert proves a fast link. A slow one proves nothing, since the server may be making series or
+    be busy. So without a recent quick insert, it times `testInsertTablet`, which IoTDB has for this purpose:
+    the server reads the request and stores nothing.
+    """
 
     def __init__(self) -> None:
         self.round_trip = 0.0
@@ -45,10 +52,15 @@ class Link:
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
 
+    def record(self, size: int, seconds: float) -> None:
+        """Notes how long an insert of `size` bytes took."""
+        if size >= _WORTH_MEASURING and size >= SLOW * seconds:
+            self._rate, self._expires = math.inf, monotonic() + _LIFETIME
+
     def request_bytes(self, caller: "Executor", batches: Sequence[Batch]) -> int:
-        """Smaller on a slow link, lest requests that share it time out; larger on a long one, to fill it."""
+        """The size to cut requests to: smaller on a slow link, against timeouts, and larger on a long one."""
         if self._is_slow(caller, sum([8 * batch.rows * len(batch.names) for batch in batches])):
-            return int(min(max(self._rate * _SECONDS_A_REQUEST, _WORTH_A_PROBE), REQUEST_BYTES))
+            return int(min(max(self._rate * _SECONDS_A_REQUEST, _WORTH_MEASURING), REQUEST_BYTES))
         return 2 * REQUEST_BYTES if self.round_trip > _FAR else REQUEST_BYTES
 
     def shrink(self, caller: "Executor", request: bytes) -> bytes:
@@ -76,14 +88,14 @@ class Link:
         )
 
     def _is_slow(self, caller: "Executor", size: int) -> bool:
-        is_due = size >= _WORTH_A_PROBE and monotonic() > self._expires
+        is_due = size >= _WORTH_MEASURING and monotonic() > self._expires
         if is_due and caller.server.has(versions.COMPRESSED_TABLETS):
-            with suppress(OutcomeUnknown, ServerError):  # The insert will meet it too, and judge it.
+            with suppress(OutcomeUnknown, ServerError):  # The insert will meet the same error.
                 caller.call(self._probe_once, resend=False)
         return self._rate < SLOW
 
     def _probe_once(self, connection: Connection) -> None:
-        """The session comes before the lock, since those who wait for the lock may hold all the others."""
+        """The session is borrowed before the lock, whose waiters may hold all the other sessions."""
         with self._lock:
             if monotonic() > self._expires:
                 try:
@@ -92,15 +104,15 @@ class Link:
                     self._expires = monotonic() + _LIFETIME
 
     def _probe(self, connection: Connection) -> None:
-        """The best of a few, since TCP starts slowly and a busy machine answers late."""
-        padding = TPipeTransferReq(0, 0, bytes(_PADDING))  # The call takes no argument, and skips this.
+        """Takes the best of a few calls, since TCP starts slowly and a busy machine answers late."""
+        tablet = TSInsertTabletReq(connection.session_id, "root", [], bytes(_PROBE_SIZE), b"", [], 0)
         spent = rate = 0.0
         for done in range(1, _MOST_PROBES + 1):
             round_trip, start = connection.quickest_call, monotonic()
-            connection.call("getProperties", padding, timeout=min(connection.timeout, _PROBE_TIMEOUT))
-            # Beside a busy thread, our own clock would mostly time the wait for the GIL. TLS has no other.
+            connection.call("testInsertTablet", tablet, timeout=min(connection.timeout, _PROBE_TIMEOUT))
+            # The channel's time leaves out the wait for the GIL. A TLS channel does not keep one.
             seconds = connection.channel.answered_after or monotonic() - start
-            spent, rate = spent + seconds, max(rate, _PADDING / max(seconds - round_trip, 1e-6))
+            spent, rate = spent + seconds, max(rate, _PROBE_SIZE / max(seconds - round_trip, 1e-6))
             round_trip = min(round_trip, seconds)
             if rate >= SLOW or (done > 1 and spent > _PROBING_SECONDS):
                 break

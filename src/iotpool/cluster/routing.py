@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from time import monotonic
 
 import numpy as np
 
@@ -17,6 +18,8 @@ FEWEST_CELLS_TO_SPLIT = 10_000
 
 
 class Router:
+    """Sends inserts, and learns each device's leader from the advice in the replies."""
+
     def __init__(self, caller: Executor) -> None:
         self._caller = caller
         self._cluster = caller.cluster
@@ -30,14 +33,16 @@ class Router:
             return
         for window in pack(batches, limit, size * len(nodes)):
             is_large = sum(batch.rows * len(batch.names) for batch in window) >= FEWEST_CELLS_TO_SPLIT
-            for share in self._shares(window, nodes) if is_large else [window]:
+            for share in self._by_leader(window, nodes) if is_large else [window]:
                 yield from pack(share, limit, size)
 
     def send(self, group: Group, request: bytes) -> Status:
         devices = group[0].devices
         first_key = devices.keys[group[0].runs[0, 0]]
         leader = self._leaders.get(_key(devices.table, first_key))
+        start = monotonic()
         status = self._caller.send(request, label=devices.table or first_key, node=leader)
+        self._cluster.link.record(len(request), monotonic() - start)
         if status.ok and (status.has_advice or len(self._cluster.nodes) > 1):
             self._learn_group(group, status)
         return status
@@ -50,7 +55,7 @@ class Router:
         if len(self._cluster.nodes) == 1:
             status = send(request, label=target)
             if status is not None and status.has_advice:
-                self._leader(status, 0)  # The node may have been joined by others.
+                self._leader(status, 0)  # Others may have joined the node; this looks for them.
             return status
         key = (target, *record.tags.items()) if record.tags else target
         status = send(request, label=target, node=self._leaders.get(key))
@@ -58,7 +63,8 @@ class Router:
             self._learn([key], [self._leader(status, 0)])
         return status
 
-    def _shares(self, window: Group, nodes: list[str]) -> Iterable[list[Batch]]:
+    def _by_leader(self, window: Group, nodes: list[str]) -> Iterable[list[Batch]]:
+        """The batches, divided by leader."""
         leaders = self._leaders
         # Other threads learn meanwhile, but all of a device's batches must fall into one share.
         chosen: dict[Hashable, str | None] = {}

@@ -1,4 +1,4 @@
-"""The options of a SessionPool, checked once."""
+"""Reads and checks the URLs and options of a `SessionPool`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +28,8 @@ _POOL_OPTIONS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked options of a `SessionPool`. `pool_options` go to the pool of each node."""
+
     addresses: tuple[Address, ...]
     username: str
     password: str = field(repr=False)
@@ -72,7 +74,7 @@ class Settings:
         given = [url] if isinstance(url, str) or not isinstance(url, Iterable) else url
         urls = [_Url.parse(text("url", each)) for each in given]
         if not urls:
-            raise ValueError("the list of URLs is empty")
+            raise ValueError("the list of URLs is empty; give at least one host:port")
         if unknown := sorted(pool_options.keys() - _POOL_OPTIONS):
             raise TypeError(f"unknown option {unknown[0]!r}")
         pool_size = count("pool_size", pool_size, 1, LARGEST_POOL)
@@ -116,6 +118,8 @@ class Settings:
 
 
 class _Url(NamedTuple):
+    """The parts of ``iotdb[s]://user:password@host:port/database``."""
+
     address: Address
     tls: bool
     username: str | None
@@ -127,17 +131,21 @@ class _Url(NamedTuple):
         """Errors quote no part of the text: in a mistyped URL, any part may be the password."""
         scheme, rest = url.strip().split("://", 1) if "://" in url else ("iotdb", url.strip())
         if scheme.lower() not in _SCHEMES:
-            raise ValueError("a URL is host:port, or iotdb[s]://user:password@host:port/database")
+            raise ValueError(
+                "the URL has an unknown scheme; write host:port, or iotdb[s]://user:password@host:port/database"
+            )
         # Cut at the last @ first, so that a password may hold /, ?, # and @ unescaped.
         login, _, location = rest.rpartition("@")
         username, has_password, password = login.partition(":")
         address, _, database = location.partition("/")
         if "?" in location or "#" in location or "/" in database:
-            raise ValueError("a URL ends with its database; give options as keyword arguments")
+            raise ValueError("the URL goes on after its database; a URL takes no options")
         try:
             host, port = split_address(address, DEFAULT_PORT)
         except ValueError:
-            raise ValueError("a URL's address is host:port, or [address]:port for IPv6") from None
+            raise ValueError(
+                "the URL's address is malformed; write host:port, or [address]:port for IPv6"
+            ) from None
         return cls(
             Address(host, port),
             _SCHEMES[scheme.lower()],
@@ -150,7 +158,7 @@ class _Url(NamedTuple):
 def _agreed(what: str, values: Iterable[str | None]) -> str | None:
     given = {value for value in values if value is not None}
     if len(given) > 1:
-        raise ValueError(f"the URLs and options name different {what}")
+        raise ValueError(f"the URLs and options name different {what}; name only one")
     return next(iter(given), None)
 
 
@@ -161,7 +169,7 @@ def _database_name(name: str | None) -> str | None:
         raise ValueError("database is empty; leave it out for the tree model")
     if name.lower().partition(".")[0] == "root":
         raise ValueError(
-            f"database={name!r} is a tree-model path, but `database` selects the table model; "
+            f"the database {name!r} is a tree-model path, but naming a database selects the table model; "
             "leave it out and write to full device paths, such as 'root.plant.pump1'"
         )
     return name.lower()

@@ -1,1 +1,1 @@
-"""One connection to IoTDB, and its calls."""
+"""IoTDB's client protocol: one connection, its calls, and what the replies mean."""

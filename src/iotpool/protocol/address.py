@@ -1,3 +1,5 @@
+"""`Address`: a node's host and port."""
+
 from typing import NamedTuple
 
 

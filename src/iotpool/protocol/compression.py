@@ -1,4 +1,4 @@
-"""Makes a tablet request smaller, without changing a bit of any value."""
+"""Compresses a tablet request, without changing a bit of any value."""
 
 import zlib
 
@@ -11,7 +11,7 @@ _PLAIN, _TS_2DIFF, _GZIP = 0, 4, 2
 
 
 class Compressed(bytes):
-    """A request that keeps its plain form at hand, since it is made before its node is chosen."""
+    """A compressed request. It keeps its plain form too, in case it goes to a node that is too old."""
 
     plain: bytes
 

@@ -1,11 +1,10 @@
-"""One socket to one node, and the session on it."""
+"""`Connection`: one socket to one node, the session on it, and its calls."""
 
 import logging
 import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from ssl import SSLContext
 from time import monotonic
 from typing import Any, Literal, Self, TypeVar
@@ -28,7 +27,9 @@ log = logging.getLogger("iotpool.calls")
 
 _PROTOCOL_VERSION = 2
 _QUERY_GONE, _QUERY_TIMED_OUT = 715, 720
-_LEFT_DATABASE = "dropDB"
+_DROPPED_DATABASE = "dropDB"
+# Names of the tz database that Java leaves out.
+_JAVA_ZONES = {"EST": "-05:00", "MST": "-07:00", "HST": "-10:00", "ROC": "Asia/Taipei"}
 _GREETING_LIMIT = 1 << 20
 _DEFAULT_FRAME_LIMIT = 16 << 20
 _REMEMBERED_REPLIES = 64
@@ -58,6 +59,8 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class Login:
+    """Who opens a session, and in which time zone."""
+
     username: str
     password: str = field(repr=False)
     zone_id: str
@@ -73,9 +76,10 @@ class SessionState:
 
 
 class Connection:
-    """Calls raise ConnectError if nothing was sent, and OutcomeUnknown if no answer came.
+    """A connection to one node, for one thread at a time.
 
-    Either leaves the connection `broken`. A ServerError leaves it fit for use.
+    Calls raise ConnectError if nothing was sent, and OutcomeUnknown if no answer came. Either leaves
+    the connection `broken`. A ServerError leaves it fit for use.
     """
 
     server: ServerInfo
@@ -147,14 +151,18 @@ class Connection:
         if database is not None:
             configuration["db"] = database
         request = structs.TSOpenSessionReq(
-            _PROTOCOL_VERSION, login.zone_id, login.username, login.password, configuration
+            _PROTOCOL_VERSION,
+            _JAVA_ZONES.get(login.zone_id, login.zone_id),
+            login.username,
+            login.password,
+            configuration,
         )
         try:
-            self.session_id = self._checked("openSession", request, login.username).sessionId or 0
+            self.session_id = self._call_or_raise("openSession", request, login.username).sessionId or 0
         except ServerError as error:
             if error.code is not None:
                 raise
-            raise ServerError(f"{error}; does its Java know the zone {login.zone_id!r}?") from error
+            raise ServerError(f"{error}; the server may not know the time zone {login.zone_id!r}") from error
         self._login, self.state = login, SessionState(table_model, database)
 
     def prepare_for_sql(self) -> None:
@@ -183,7 +191,7 @@ class Connection:
         self.state = state
 
     def call(self, method: str, argument: Any = None, *, timeout: float | None = None) -> Any:
-        """Calls any of `messages.METHODS` and returns its result unjudged."""
+        """Calls any of `messages.METHODS` and returns its result, without looking at its status."""
         request, start = self.encoding.encode_call(method, argument), monotonic()
         reply = self._exchange(self.channel.exchange, request, timeout or self.timeout)
         self.quickest_call = min(self.quickest_call, monotonic() - start)
@@ -194,17 +202,7 @@ class Connection:
 
         Each frame has the whole timeout. The replies must be short, since they are read only at the end.
         """
-
-        def exchange(first: bytes, timeout: float, limit: int) -> list[bytes]:
-            count = 1
-            self.channel.send_frames(first, timeout)
-            for request in others:
-                self.channel.send_more(request, timeout)
-                count += 1
-            return [self.channel.receive_frame(timeout, limit) for _ in range(count)]
-
-        others = iter(requests)
-        return [self._decode(reply, method) for reply in self._exchange(exchange, next(others), self.timeout)]
+        return [self._decode(reply, method) for reply in self._pipeline(requests, self.timeout)]
 
     def insert(self, request: bytes, label: str = "") -> Status:
         """Sends a ready frame in the binary encoding."""
@@ -222,7 +220,7 @@ class Connection:
         """Nearly every insert gets one of a few short replies, so those are decoded once."""
         status = Status(self._decode(reply), str(self.address))
         if NO_DATABASE in status.failure_codes:
-            self._name_database_again()
+            self._restore_database()
         if status.ok and len(reply) <= _REMEMBERED_REPLY_SIZE and len(self._successes) < _REMEMBERED_REPLIES:
             self._successes[reply] = status
         return status
@@ -239,9 +237,9 @@ class Connection:
             self.session_id, sql, self.statement_id, fetch_size, server_timeout_ms
         )
         try:
-            reply = self._checked("executeStatementV2", request, outline(sql), timeout_ms)
+            reply = self._call_or_raise("executeStatementV2", request, outline(sql), timeout_ms)
         except ServerError as error:
-            error.args = (without_passwords(error.args[0], sql),)
+            error.args = (without_passwords(error, sql),)
             raise
         self.query_id = reply.queryId or self.query_id
         if reply.moreData:
@@ -250,8 +248,8 @@ class Connection:
             _require_in_time(deadline)
         if self.state is not None:
             self.state = _state_after(self.state, sql, reply)
-        if reply.operationType == _LEFT_DATABASE:
-            self._name_database_again()
+        if reply.operationType == _DROPPED_DATABASE:
+            self._restore_database()
         return reply
 
     def fetch(self, query_id: int, fetch_size: int, *, timeout_ms: int | None = None) -> Any:
@@ -268,8 +266,8 @@ class Connection:
         )
         request, timeout = self.encoding.encode_call(method, argument), self._seconds(timeout_ms)
         replies = []
-        for frame in self._exchange(partial(self._pipeline, count), request, timeout):
-            reply = self._judged(self._decode(frame, method), method, f"query {query_id}")
+        for frame in self._pipeline([request] * count, timeout):
+            reply = self._require_ok(self._decode(frame, method), method, f"query {query_id}")
             if self._is_of_lost_query(reply):
                 raise ServerError("the result is incomplete: the server dropped the query", code=_QUERY_GONE)
             replies.append(reply)
@@ -285,15 +283,15 @@ class Connection:
 
     def close_query(self, query_id: int) -> None:
         request = structs.TSCloseOperationReq(self.session_id, query_id, self.statement_id)
-        self._checked("closeOperation", request, f"query {query_id}")
+        self._call_or_raise("closeOperation", request, f"query {query_id}")
         self.open_queries.pop(query_id, None)
 
     def close(self) -> None:
         """The session ends with its socket, so there is nothing to say first."""
         self.channel.close()
 
-    def _name_database_again(self) -> None:
-        """The server takes a database from the session once it is dropped or found missing."""
+    def _restore_database(self) -> None:
+        """Logs in again, since the server clears a session's database once it is found missing."""
         state = self.state
         if state is not None and state.database is not None:
             try:
@@ -305,22 +303,29 @@ class Connection:
     def _seconds(self, timeout_ms: int | None) -> float:
         return timeout_ms / 1000 + _TIMEOUT_GRACE if timeout_ms else self.timeout
 
-    def _checked(self, method: str, argument: Any, label: str, timeout_ms: int | None = None) -> Any:
-        return self._judged(self.call(method, argument, timeout=self._seconds(timeout_ms)), method, label)
+    def _call_or_raise(self, method: str, argument: Any, label: str, timeout_ms: int | None = None) -> Any:
+        return self._require_ok(self.call(method, argument, timeout=self._seconds(timeout_ms)), method, label)
 
-    def _judged(self, reply: Any, method: str, label: str) -> Any:
+    def _require_ok(self, reply: Any, method: str, label: str) -> Any:
         status = Status(getattr(reply, "status", reply))
         # The code alone, since a message can quote the statement.
         log.debug("%s %s %s: status %d", self.address, method, label, status.code)
         if NO_DATABASE in status.failure_codes and method != "openSession":
-            self._name_database_again()
+            self._restore_database()
         status.require_ok()
         return reply
 
-    def _pipeline(self, count: int, request: bytes, timeout: float, limit: int) -> list[bytes]:
-        deadline = monotonic() + timeout
-        self.channel.send_frames(request * count, timeout)
-        return [self.channel.receive_frame(deadline - monotonic(), limit) for _ in range(count)]
+    def _pipeline(self, requests: Iterable[bytes], timeout: float) -> list[bytes]:
+        def exchange(first: bytes, timeout: float, limit: int) -> list[bytes]:
+            count = 1
+            self.channel.send_frames(first, timeout)
+            for request in others:
+                self.channel.send_more(request, timeout)
+                count += 1
+            return [self.channel.receive_frame(timeout, limit) for _ in range(count)]
+
+        others = iter(requests)
+        return self._exchange(exchange, next(others), timeout)
 
     def _exchange(self, exchange: Callable[[bytes, float, int], T], request: bytes, timeout: float) -> T:
         if len(request) - PREFIX_SIZE > self._frame_limit:
@@ -375,11 +380,10 @@ def _server_info(properties: Any) -> ServerInfo:
 
 
 def _state_after(state: SessionState, sql: str, reply: Any) -> SessionState:
+    """The state of a session once this statement has succeeded."""
     if reply.tableModel is not None:
-        left_database = reply.operationType == _LEFT_DATABASE
-        return replace(
-            state, table_model=reply.tableModel, database=None if left_database else state.database
-        )
+        is_dropped = reply.operationType == _DROPPED_DATABASE
+        return replace(state, table_model=reply.tableModel, database=None if is_dropped else state.database)
     if reply.database is not None:
         return replace(state, database=reply.database.lower())
     if _SETS_SESSION_STATE.match(sql):

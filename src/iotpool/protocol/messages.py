@@ -1,4 +1,4 @@
-"""Calls and replies as frames, in either of Thrift's encodings."""
+"""Encodes calls and decodes replies, as frames in either of Thrift's encodings."""
 
 import re
 from dataclasses import dataclass
@@ -47,6 +47,8 @@ METHODS = {
 
 @dataclass(frozen=True)
 class Encoding:
+    """Thrift's binary or compact encoding. A server speaks only one of them."""
+
     protocol: Any
 
     def encode_call(self, method: str, argument: Any = None) -> bytes:
@@ -96,6 +98,7 @@ class Encoding:
 
 
 def _read_long_status(reader: Any, frame: bytes) -> Any:
+    """Reads a TSStatus field by field, so that its many parts can take the quick way below."""
     status = structs.TSStatus()
     fields = {spec[0]: spec for spec in status.thrift_spec if spec}
     reader.readStructBegin()
@@ -116,7 +119,7 @@ def _read_repeating_parts(reader: Any, frame: bytes) -> list[Any]:
     """Advice on a table has a part for each row, but only a few different ones. Each is decoded once."""
     part_type, count = reader.readListBegin()
     if part_type != TType.STRUCT:
-        raise ValueError("its parts are no statuses")
+        raise ValueError("its subStatus is not a list of statuses")
     stream = reader.trans.cstringio_buf
     known: list[tuple[re.Pattern[bytes], int, Any]] = []
     parts: list[Any] = []

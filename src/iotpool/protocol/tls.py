@@ -1,4 +1,4 @@
-"""A channel that encrypts. OpenSSL works on memory only, so the plain channel does all the waiting."""
+"""`TlsChannel`: frames over TLS."""
 
 import socket
 import ssl
@@ -16,6 +16,8 @@ _READ_SIZE = 1 << 16
 
 
 class TlsChannel(Channel):
+    """A channel that encrypts. OpenSSL works on memory only, so the plain channel does all the waiting."""
+
     def __init__(self, connected: socket.socket, context: ssl.SSLContext, host: str) -> None:
         super().__init__(connected)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()

@@ -26,6 +26,8 @@ TABLES = Feature((2, 0, 1))
 CODES_FOR_MISSING_OBJECTS = Feature((2, 0, 3))
 # The SYSTEM privilege allows FLUSH. Before, only root may run it.
 FLUSH_PRIVILEGE = Feature((2, 0, 8))
+# ALTER ... SET DATA TYPE widens a series or a column.
+ALTER_DATA_TYPE = Feature((2, 0, 8))
 # Fetching a query that was killed or timed out is an error. Before, it can look like the end of the result.
 ERROR_FOR_LOST_QUERY = Feature((2, 0, 9))
 # 2.0.6 added these. Older servers store the compressed bytes as values, and answer with success.

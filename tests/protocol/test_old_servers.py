@@ -1,0 +1,58 @@
+"""Servers that cannot be installed here, as mocks that answer the way upstream's source does."""
+
+import time
+
+import pytest
+
+from iotpool import ServerError, SessionPool
+from iotpool.protocol import structs, versions
+from tests.support.blocks import answer
+from tests.support.mock_server import MockServer, status, write_one
+
+
+@pytest.mark.parametrize(
+    ("text", "version"), [("2.0.1-beta", (2, 0, 1)), ("1.3.3.2", (1, 3, 3, 2)), ("UNKNOWN", ())]
+)
+def test_a_version_is_read_from_its_leading_numbers(text, version):
+    assert versions.parse(text) == version
+
+
+@pytest.mark.parametrize("version", ["0.13.4", "1.2.2", "1.3.2"])
+def test_a_server_before_1_3_3_is_refused_before_the_password_is_sent(version):
+    with MockServer(version=version) as mock:
+        with pytest.raises(ServerError, match=f"IoTDB {version}, which is too old; upgrade it to 1.3.3"):
+            SessionPool(mock.url)
+        assert {call.method for call in mock.calls} == {"getProperties"}
+
+
+@pytest.mark.parametrize("version", ["1.3.3", "1.3.7", "2.0.2", "UNKNOWN"])
+def test_later_servers_take_writes(version):
+    with MockServer(version=version) as mock, SessionPool(mock.url, pool_size=1) as pool:
+        write_one(pool)
+        assert len(mock.inserts) == 1
+
+
+def start_a_long_query(mock, next_page):
+    first = answer(a=[1])
+    first.moreData = True
+    mock.handlers |= {"executeStatementV2": lambda _: first, "fetchResultsV2": lambda _: next_page}
+
+
+@pytest.mark.parametrize("version", ["1.3.3", "2.0.8"])
+@pytest.mark.parametrize("more_data", [False, True])
+def test_a_query_that_the_server_lost_is_no_complete_result(version, more_data):
+    with MockServer(version=version) as mock, SessionPool(mock.url, pool_size=1) as pool:
+        start_a_long_query(mock, structs.TSFetchResultsResp(status(200), False, None, more_data))
+        with pytest.raises(ServerError, match="incomplete"):
+            list(pool.query("select a from root.plant.pump1"))
+
+
+def test_an_old_server_gets_our_timeout_and_a_late_end_is_not_believed():
+    with MockServer(version="2.0.8") as mock, SessionPool(mock.url, pool_size=1, request_timeout=1) as pool:
+        start_a_long_query(mock, structs.TSFetchResultsResp(status(200), False, [], False))
+        assert list(pool.query("select a from root.plant.pump1")) == [(1,)]
+        result = pool.query("select a from root.plant.pump1")
+        assert mock.calls[-1].argument.timeout == 1000
+        time.sleep(1)
+        with pytest.raises(ServerError, match="timed out"):
+            list(result)
