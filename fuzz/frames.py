@@ -14,7 +14,7 @@ from iotpool import Error
 from iotpool.data.time import TimeConverter
 from iotpool.protocol import structs
 from iotpool.protocol.connection import Login, _server_info
-from iotpool.query.cursor import Pages
+from iotpool.query.cursor import Cursor
 from iotpool.query.result import Result
 from tests.support.blocks import DOUBLE, TEXT, array, block
 from tests.support.mock_server import status
@@ -42,8 +42,8 @@ def query(connection):
         close=lambda: None,
         abandon=lambda: None,
     )
-    pages = Pages(session, connection, connection.execute("select"), None, float("inf"))
-    for batch in Result(pages, TimeConverter("ms")).batches():
+    cursor = Cursor(session, connection, connection.execute("select"), None)
+    for batch in Result(cursor, TimeConverter("ms"), {}).batches():
         batch.validate(full=True)
 
 

@@ -142,3 +142,11 @@ def test_raw_formats_are_not_written_to_a_terminal(iotdb_server):
     os.close(ours)
     os.close(theirs)
     assert (done.returncode, "terminal" in done.stderr) == (2, True)
+
+
+def test_an_ascii_locale_takes_and_shows_any_text(iotdb_server, texts):
+    sql = texts(["泵"]).replace("order by", "where note = '泵' order by")
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [sys.executable, "-m", "iotpool", "query", sql, "--url", iotdb_server.url, "--database", "test"]
+    done = subprocess.run(command, env=os.environ | locale, capture_output=True)
+    assert (done.returncode, done.stdout.split()[-2]) == (0, rb"\u6cf5")

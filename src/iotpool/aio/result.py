@@ -40,6 +40,9 @@ class AsyncResult(Opened[Result]):
     async def to_pandas(self) -> Any:
         return await self._read(self._result.to_pandas)
 
+    async def to_polars(self) -> Any:
+        return await self._read(self._result.to_polars)
+
     async def _stream(self, start: Callable[[], Iterator[T]]) -> AsyncIterator[T]:
         items = await self._read(start)  # It may have to import pyarrow.
         try:

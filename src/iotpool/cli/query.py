@@ -9,9 +9,8 @@ from typing import BinaryIO
 
 import click
 
-from iotpool.cli import export
 from iotpool.cli.connection import Server, server_options
-from iotpool.cli.table import print_table
+from iotpool.cli.query_output import print_table, write_csv, write_json_lines, write_parquet
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
@@ -45,13 +44,20 @@ def command(
     server: Server, sql: str, output: Path | None, format_: str | None, verbatim: bool, timeout: float
 ) -> None:
     """Run SQL, and print its result as a table or save it with --output."""
+    # Under an ASCII locale, Python hands over the other bytes of an argument as lone surrogates.
+    sql = sql.encode(errors="surrogateescape").decode()
     path = None if output == Path("-") else output
     if output is not None and format_ is None:
         format_ = _FORMATS.get(output.suffix.lower())
         if format_ is None:
-            raise click.UsageError(f"name a file that ends in {', '.join(_FORMATS)}, or give --format")
+            raise click.UsageError(
+                f"the name {output} tells no format; end it in {', '.join(_FORMATS)}, or add --format csv"
+            )
     if format_ and path is None and sys.stdout.isatty():
-        raise click.UsageError("stored text could take over the terminal: use a pipe or --output FILE")
+        raise click.UsageError(
+            f"--format {format_} is not printed to a terminal, which stored text could control;"
+            f" use a pipe, or add --output result.{format_}"
+        )
 
     with (
         _open_output(path) as file,
@@ -64,19 +70,21 @@ def command(
         if format_ is None:
             rows = print_table(result)
         elif not result.columns:
-            raise click.UsageError("the statement ran, but it has no result to save")
+            raise click.UsageError(
+                "the statement ran, but it gave no rows to save; leave out --output and --format"
+            )
         elif format_ == "csv":
-            rows = export.write_csv(result, file, verbatim=verbatim)
+            rows = write_csv(result, file, verbatim=verbatim)
         elif format_ == "jsonl":
-            rows = export.write_json_lines(result, file)
+            rows = write_json_lines(result, file)
         else:
-            rows = export.write_parquet(result, file)
+            rows = write_parquet(result, file)
     click.echo(f"{rows:,} row{'' if rows == 1 else 's'}" + (f" saved in {path}" if path else ""), err=True)
 
 
 @contextmanager
 def _open_output(path: Path | None) -> Iterator[BinaryIO]:
-    """A file gets its name only once it is whole, so a failed query leaves the previous one as it was."""
+    """Opens --output. A file gets its name only once it is whole, so a failure keeps the previous one."""
     if path is None:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -86,7 +94,7 @@ def _open_output(path: Path | None) -> Iterator[BinaryIO]:
     else:
         path = path.resolve()
         if not path.parent.is_dir():
-            raise click.UsageError(f"there is no folder {path.parent}")
+            raise click.UsageError(f"the folder {path.parent} of --output does not exist")
         with tempfile.TemporaryDirectory(prefix=".iotpool-", dir=path.parent) as folder:
             draft = Path(folder, path.name)
             with draft.open("wb") as file:

@@ -1,4 +1,4 @@
-"""The row value for a time with digits below a microsecond, which `datetime` would drop."""
+"""A `datetime` that keeps the digits below a microsecond, for the tuples of a result."""
 
 import operator
 from collections.abc import Callable
@@ -51,9 +51,8 @@ class NanoDatetime(datetime):
         return self.of(self._plain().astimezone(tz), self.nanosecond)
 
     def replace(self, *fields: Any, **named: Any) -> Self:
-        return self.of(
-            self._plain().replace(*fields, **named), 0 if "microsecond" in named else self.nanosecond
-        )
+        nanosecond = 0 if "microsecond" in named else self.nanosecond
+        return self.of(self._plain().replace(*fields, **named), nanosecond)
 
     def isoformat(self, sep: str = "T", timespec: str = "auto") -> str:
         if timespec != "auto":

@@ -1,45 +1,44 @@
-"""A query's result, as rows, Arrow or pandas."""
+"""A query's result, as tuples, Arrow, pandas or Polars."""
 
 import inspect
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
 from iotpool._core.rpc.vector import Vector
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
-from iotpool.errors import DataError, Error, missing_extra
+from iotpool.errors import DataError, Error
 from iotpool.protocol.connection import closed_on_error
-from iotpool.query.cursor import Pages
+from iotpool.query.cursor import Cursor
 from iotpool.query.nano_datetime import NanoDatetime
 
 Row = tuple[Any, ...]
 
-_ROWS_WORTH_THREADS = 10_000
-
 
 class Result:
-    """Streams from the server, so it can be read once, in any one of its forms.
+    """The rows of a query. They stream from the server, so they can be read once, in any one form.
 
-    It holds a session until its last page has arrived, or it is closed or dropped.
+    A result holds a session until its last page has arrived, or until it is closed or dropped.
     """
 
-    def __init__(self, pages: Pages, clock: TimeConverter) -> None:
-        self.columns: list[str] = list(pages.names)
-        self.types: list[DataType] = list(pages.types)
-        self._pages = pages
+    def __init__(self, cursor: Cursor, clock: TimeConverter, roles: Mapping[str, str]) -> None:
+        self.columns: list[str] = list(cursor.names)
+        self.types: list[DataType] = list(cursor.types)
+        self._cursor = cursor
         self._clock = clock
-        self._unread = [pages]
+        self._roles = roles
+        self._unread = [cursor]
         self._rows: Generator[Row, None, None] | None = None
 
     def __iter__(self) -> Iterator[Row]:
-        """A loop that was left early can be taken up again."""
+        """The rows as tuples. A second loop goes on where the first one stopped."""
         if self._rows is None or inspect.getgeneratorstate(self._rows) == inspect.GEN_CLOSED:
             self._rows = _rows(self._unread, self._clock)
         return self._rows
 
     def rows(self, *, ticks: bool = False) -> Iterator[Row]:
-        """Tuples. With `ticks`, times are integers in the server's precision, not datetimes."""
+        """The rows as tuples. With ``ticks``, times are integers in the server's precision."""
         return _rows(self._unread, None) if ticks else iter(self)
 
     def pages(self, *, ticks: bool = False) -> Iterator[list[Row]]:
@@ -51,45 +50,30 @@ class Result:
         return _batches(self._unread, self.schema)
 
     def to_arrow(self) -> Any:
+        """All rows as a `pyarrow.Table`."""
         import pyarrow as pa
 
         return pa.Table.from_batches(self.batches(), self.schema)
 
     def to_pandas(self) -> Any:
-        """Integers and booleans get pandas' nullable dtypes, so nulls change neither type nor value."""
-        try:
-            import pandas as pd
-        except ImportError as error:
-            raise missing_extra("pandas", "to_pandas()") from error
-        import pyarrow as pa
+        """All rows as a pandas frame, with nullable dtypes for integers and booleans."""
+        from iotpool.query.arrow import to_pandas
 
-        nullable = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
-        table, has_twins = self.to_arrow(), len(set(self.columns)) < len(self.columns)
-        if has_twins:  # SQL allows a name twice, and pyarrow picks dtypes by name.
-            table = table.rename_columns([str(index) for index in range(len(self.columns))])
-        frame = table.to_pandas(types_mapper=nullable.get, use_threads=table.num_rows > _ROWS_WORTH_THREADS)
-        if has_twins:
-            frame.columns = self.columns
-        return frame
+        return to_pandas(self.to_arrow())
+
+    def to_polars(self) -> Any:
+        """All rows as a Polars frame."""
+        from iotpool.query.arrow import to_polars
+
+        return to_polars(self.to_arrow())
 
     @cached_property
     def schema(self) -> Any:
         """The `pyarrow.Schema` of every batch."""
-        import pyarrow as pa
+        from iotpool.query.arrow import arrow_schema
 
-        arrow_types = {
-            DataType.BOOLEAN: pa.bool_(),
-            DataType.INT32: pa.int32(),
-            DataType.INT64: pa.int64(),
-            DataType.FLOAT: pa.float32(),
-            DataType.DOUBLE: pa.float64(),
-            DataType.TEXT: pa.string(),
-            DataType.STRING: pa.string(),
-            DataType.BLOB: pa.binary(),
-            DataType.DATE: pa.date32(),
-            DataType.TIMESTAMP: pa.timestamp(self._clock.precision, self._clock.zone),
-        }
-        return pa.schema(zip(self._pages.names, map(arrow_types.get, self._pages.types), strict=True))
+        columns = zip(self._cursor.names, self._cursor.types, strict=True)
+        return arrow_schema(columns, self._roles, self._clock)
 
     def __arrow_c_schema__(self) -> Any:
         return self.schema.__arrow_c_schema__()
@@ -97,13 +81,12 @@ class Result:
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         import pyarrow as pa
 
-        return pa.RecordBatchReader.from_batches(self.schema, self.batches()).__arrow_c_stream__(
-            requested_schema
-        )
+        reader = pa.RecordBatchReader.from_batches(self.schema, self.batches())
+        return reader.__arrow_c_stream__(requested_schema)
 
     def close(self) -> None:
         """Ends the query on the server, and gives the session back."""
-        self._pages.close()
+        self._cursor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -112,34 +95,37 @@ class Result:
         self.close()
 
     def __repr__(self) -> str:
-        columns = ", ".join(
-            f"{name} {kind.name}" for name, kind in zip(self.columns, self.types, strict=False)
-        )
-        return f"<Result: {columns}>"
+        columns = (f"{name} {kind.name}" for name, kind in zip(self.columns, self.types, strict=False))
+        return f"<Result: {', '.join(columns)}>"
 
 
-# The readers hold no reference to their Result, so dropping it frees the session without the collector.
-# They claim the pages at their first step, because some consumers open a stream only to see its schema.
-def _claim(unread: list[Pages]) -> Pages:
+def decoded_pages(result: Result) -> Iterator[list[Vector]]:
+    """A result's pages as they were decoded, for the parts of this package that do without Arrow."""
+    return _claim(result._unread)
+
+
+# The generators below hold no reference to their Result, so dropping it frees the session at once.
+# They claim the cursor only at their first step, because some libraries open a stream just for its schema.
+def _claim(unread: list[Cursor]) -> Cursor:
     if not unread:
-        raise Error("a result can be read only once; keep what it gave, or run the query again")
+        raise Error("a result can be read only once; keep the rows that it gave, or run the query again")
     return unread.pop()
 
 
-def _rows(unread: list[Pages], clock: TimeConverter | None) -> Generator[Row, None, None]:
+def _rows(unread: list[Cursor], clock: TimeConverter | None) -> Generator[Row, None, None]:
     for page in _row_pages(unread, clock):
         yield from page
 
 
-def _row_pages(unread: list[Pages], clock: TimeConverter | None) -> Iterator[Iterator[Row]]:
-    pages = _claim(unread)
-    for page in pages:
-        with closed_on_error(pages):
-            columns = [_cells(vector, name, clock) for vector, name in zip(page, pages.names, strict=True)]
+def _row_pages(unread: list[Cursor], clock: TimeConverter | None) -> Iterator[Iterator[Row]]:
+    cursor = _claim(unread)
+    for page in cursor:
+        with closed_on_error(cursor):
+            columns = [_values(vector, name, clock) for vector, name in zip(page, cursor.names, strict=True)]
         yield zip(*columns, strict=True)
 
 
-def _cells(vector: Vector, name: str, clock: TimeConverter | None) -> list[Any]:
+def _values(vector: Vector, name: str, clock: TimeConverter | None) -> list[Any]:
     try:
         if clock is not None and vector.kind == DataType.TIMESTAMP:
             return vector.to_datetimes(clock.per_second, clock.zone, NanoDatetime.of)
@@ -150,27 +136,29 @@ def _cells(vector: Vector, name: str, clock: TimeConverter | None) -> list[Any]:
         raise _unreadable(vector, name, error) from error
 
 
-def _batches(unread: list[Pages], schema: Any) -> Iterator[Any]:
+def _batches(unread: list[Cursor], schema: Any) -> Iterator[Any]:
     import pyarrow as pa
 
-    def array(vector: Vector, name: str, kind: Any) -> Any:
+    def array(vector: Vector, name: str, arrow_type: Any) -> Any:
         try:
             buffers = [None if data is None else pa.py_buffer(data) for data in vector.arrow_buffers()]
-            column = pa.Array.from_buffers(kind, vector.rows, buffers, vector.null_count)
+            column = pa.Array.from_buffers(arrow_type, vector.rows, buffers, vector.null_count)
             if vector.kind in (DataType.TEXT, DataType.STRING):
                 column.validate(full=True)  # The server stores any bytes as text.
         except ValueError as error:
             raise _unreadable(vector, name, error) from error
         return column
 
-    pages, kinds = _claim(unread), schema.types
-    for page in pages:
-        with closed_on_error(pages):
-            columns = list(map(array, page, pages.names, kinds))
+    cursor, arrow_types = _claim(unread), schema.types
+    for page in cursor:
+        with closed_on_error(cursor):
+            columns = list(map(array, page, cursor.names, arrow_types))
         yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _unreadable(vector: Vector, name: str, error: ValueError) -> DataError:
     if vector.kind == DataType.DATE:
         return DataError(str(error), column=name)
-    return DataError("the stored text is not UTF-8; the table dialect can CAST it AS BLOB", column=name)
+    return DataError(
+        "the stored text is not UTF-8; in a table, select it with CAST(... AS BLOB)", column=name
+    )

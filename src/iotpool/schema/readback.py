@@ -18,6 +18,7 @@ from iotpool.data.batch import Batch, Column
 from iotpool.data.from_numpy import date_digits
 from iotpool.data.names import backquote, sql_name, sql_path
 from iotpool.data.types import DataType
+from iotpool.query.result import decoded_pages
 from iotpool.query.statements import query
 from iotpool.schema.cache import SchemaCache, Series
 from iotpool.schema.introspect import describe_table, require_readable
@@ -239,7 +240,7 @@ def _gather(matches: Sequence[_Match], name: str, length: int) -> list[Column]:
 def _columns(executor: Executor, sql: str, params: Sequence[Any] = ()) -> list[tuple[str, Column]]:
     """A query's whole result."""
     with query(executor, sql, params, resend=True) as result:
-        pages = [list(map(_to_column, page)) for page in result._pages]
+        pages = [list(map(_to_column, page)) for page in decoded_pages(result)]
         return [
             (name, join_columns(tuple(page[index] for page in pages), kind))
             for index, (name, kind) in enumerate(zip(result.columns, result.types, strict=True))
