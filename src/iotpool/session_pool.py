@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from time import monotonic
@@ -81,6 +81,28 @@ class Session:
             method=method,
             durable=durable,
             progress=progress,
+        )
+
+    def read_frame(
+        self,
+        target: str,
+        *,
+        tags: str | Iterable[str] = (),
+        fields: str | Iterable[str] | None = None,
+        start: Any = None,
+        end: Any = None,
+        where: Mapping[str, Any] | None = None,
+        into: str = "pandas",
+    ) -> Any:
+        """Read a table or tree devices as a frame that `write_frame` takes: ``time``, the tags, the fields.
+
+        In the tree, ``tags`` names the path nodes below the target. ``where`` maps a tag to a value or a list
+        of values. ``end`` is excluded. ``into`` is ``pandas``, ``polars`` or ``arrow``.
+        """
+        from iotpool.frame.read import read_frame
+
+        return read_frame(
+            self.client, target, tags=tags, fields=fields, start=start, end=end, where=where, into=into
         )
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:

@@ -53,6 +53,9 @@ class _Calls(Opened[S]):
         write = partial(_write_frame, await self._opened(), stop, frame, target, **options)
         return await self._threads.run(write, gate=self._gate, stop=stop)
 
+    async def read_frame(self, target: str, **options: Any) -> Any:
+        return await self._call(partial(Session.read_frame, **_own(options)), target)
+
     async def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
         await self._call(Session.execute, sql, _snapshot_params(params))
 
