@@ -107,17 +107,25 @@ cdef class Batch:
             batch.source = source
         return batch
 
-    def has_types(self, dict types not None, Py_ssize_t most_bytes):
-        """Whether each column has the type that this gives its name, no wide integer and no more text."""
-        cdef Column column
-        for name, column in zip(self.names, self.columns):
-            if types.get(name) != column.cells.type:
-                return False
-            if column.cells.type == INT64 and column.has_wide_integer():
-                return False
-            if not column.cells.width and column.text_bytes() > most_bytes:
-                return False
-        return True
+    def cast(self, dict types not None, Py_ssize_t most_bytes):
+        """This batch with each column in the type that ``types`` gives its name, if that is beyond doubt.
+
+        None if a name has no type, a value would change, an integer is wide or a column has more text.
+        """
+        cdef Column column, cast
+        cdef Py_ssize_t index
+        cdef list columns = None
+        for index, name in enumerate(self.names):
+            column = self.columns[index]
+            if name not in types or column.has_wide_integer() or column.text_bytes() > most_bytes:
+                return None
+            if types[name] != column.cells.type:
+                cast = column.cast(types[name])
+                if cast.null_count > column.null_count:
+                    return None
+                columns = columns or list(self.columns)
+                columns[index] = cast
+        return self if columns is None else self.replace(columns=columns)
 
     def select(self, indexes):
         """Only the columns at these indexes."""

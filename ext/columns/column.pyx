@@ -12,6 +12,7 @@ from iotpool._core.columns.scalar cimport (
     fits_double,
     is_real,
     is_text,
+    is_utf8,
 )
 
 import numpy as np
@@ -240,6 +241,8 @@ cdef class Column:
             return self
         if self.null_count == self.length or not cast_scalar(&cell, type):
             return Column.nulls(self.length, type)
+        if self.cells.type == BLOB:
+            return self.retyped(type).without(rows_that_are_not_utf8(self))
         if type_width(type) == self.cells.width and not is_real(type) and not is_real(self.cells.type):
             return self.retyped(type)
         cdef Column column = Column(type, new_values(type, self.length), self.validity, self.cells.first_bit)
@@ -299,6 +302,17 @@ cdef class Column:
             self.validity = np.packbits(self.present(), bitorder="little")
         self.cells.validity, self.cells.first_bit = <const uint8_t*>address(self.validity), 0
         return <uint8_t*>self.cells.validity
+
+
+cdef list rows_that_are_not_utf8(Column column):
+    cdef Py_ssize_t row, size = 0
+    cdef list rows = []
+    for row in range(column.length):
+        if is_present(&column.cells, row):
+            data = cell_text(&column.cells, row, &size)
+            if not is_utf8(data, size):
+                rows.append(row)
+    return rows
 
 
 cdef void settle_nulls(Column column) noexcept:

@@ -1,9 +1,11 @@
 # One typed value, and the only place that decides which casts leave a value unchanged.
 
+from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.math cimport isinf
 from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t, uint8_t
 
 cdef enum:
+    WHOLE_NUMBER = -2  # an INT64 that was given as a bare int; only in a RowLog and among declared types
     UNTYPED = -1  # a null, or a column of nothing else
     BOOLEAN = 0
     INT32 = 1
@@ -55,6 +57,14 @@ cdef inline bint fits_double(int64_t integer) noexcept nogil:
     return is_whole(<double>integer) and <int64_t><double>integer == integer
 
 
+cdef inline bint is_utf8(const uint8_t* data, Py_ssize_t size) noexcept with gil:
+    try:
+        PyUnicode_DecodeUTF8(<const char*>data, size, NULL)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 cdef inline bint cast_scalar(Scalar* value, int type) noexcept nogil:
     """Give a non-null value another type. If that would change it, leave it and return false."""
     cdef int64_t integer
@@ -63,6 +73,9 @@ cdef inline bint cast_scalar(Scalar* value, int type) noexcept nogil:
         pass
     elif is_integer(value.type) and type == TIMESTAMP:
         pass
+    elif value.type == BLOB and is_text(type):
+        if not is_utf8(value.data, value.size):
+            return False
     elif not (is_integer(value.type) or is_real(value.type)):
         return False
     elif is_integer(type):

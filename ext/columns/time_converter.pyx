@@ -24,7 +24,7 @@ from libc.string cimport memcpy
 
 from iotpool._core.common.calendar cimport days_since_epoch
 from iotpool._core.columns.column cimport Cells, Column, address, is_present, load_cell, new_values
-from iotpool._core.columns.scalar cimport INT64, TIMESTAMP, UNTYPED, Scalar, is_integer, is_real
+from iotpool._core.columns.scalar cimport BLOB, BOOLEAN, DATE, INT64, TIMESTAMP, UNTYPED, Scalar, is_real, is_text
 
 import re
 import time as host
@@ -45,9 +45,17 @@ cdef extern from * nogil:
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 cdef dict UNIT_NAMES = {count: unit for unit, count in PER_SECOND.items()}
+cdef dict UNIT_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 cdef object EPOCH = datetime(1970, 1, 1)
+# `fromisoformat` alone would also read a bare number as a date, and 2025-01-01+02:00 as two o'clock.
+ISO_TIME = re.compile(
+    r"(?P<local>(?:\d{4}-\d\d-\d\d|\d{8}(?=T))"
+    r"(?:[T ]\d\d:?\d\d(?::?\d\d(?:[.,](?P<fraction>\d+))?)?)?)"
+    r"(?:(?<!-\d\d) ?(?P<offset>Z|[+-]\d\d(?::?\d\d)?))?",
+    re.ASCII,
+)
 cdef object SECOND = timedelta(seconds=1)
-cdef int64_t DAY = 86400, GIGA = 1_000_000_000
+cdef int64_t DAY = 86400, MEGA = 1_000_000, GIGA = 1_000_000_000
 cdef int64_t START_OF_2000 = 946_684_800, END_OF_2100 = 4_133_980_800
 # The server's records and loads refuse times further from 1970 than this many seconds.
 cdef int64_t SERVER_RANGE = 10_000_000_000
@@ -71,6 +79,26 @@ cdef inline int64_t floor_divide(int64_t number, int64_t divisor) noexcept nogil
     return number // divisor - (number % divisor < 0)
 
 
+cdef object not_a_time(value, row=None):
+    return DataError(
+        f"{value!r:.60} is not a time; give an integer, a datetime, or ISO 8601 text such as"
+        " '2025-03-01T12:00:00Z'",
+        row=row,
+    )
+
+
+cdef tuple parse_iso(text):
+    """A datetime, and the nanoseconds that it cannot hold."""
+    match = ISO_TIME.fullmatch(text)
+    if match is None:
+        raise not_a_time(text)
+    try:
+        moment = datetime.fromisoformat(match["local"] + (match["offset"] or ""))
+    except ValueError as error:
+        raise not_a_time(text) from error
+    return moment, int((match["fraction"] or "")[6:9].ljust(3, "0"))
+
+
 cdef int out_of_range() except -1 with gil:
     raise DataError("the time is outside the range that the server can hold; check its unit")
 
@@ -79,8 +107,8 @@ cdef int out_of_range() except -1 with gil:
 cdef int other_unit(int64_t number, int64_t per_second, object precision) except -1 with gil:
     unit = UNIT_NAMES[per_second]
     raise DataError(
-        f"the time {number} is a date of this century in {unit}, but the server counts"
-        f" {precision}; say which it is with time_unit='{unit}' or '{precision}'"
+        f"the time {number} looks like {UNIT_WORDS[unit]}, but the server counts {UNIT_WORDS[precision]};"
+        f" give time_unit='{unit}', or time_unit='{precision}' if it is meant as it stands"
     )
 
 
@@ -103,6 +131,9 @@ cdef bint copy_within(int64_t* out, Cells cells, Py_ssize_t count, int64_t low, 
 cdef inline int64_t rescale(int64_t count, int64_t per_second, int64_t wanted) except? -1 nogil:
     if per_second == wanted:
         return count
+    if per_second == GIGA:
+        # A time that has passed through a float is off by up to 0.2 us, and must not fall a whole tick.
+        count, per_second = floor_divide(count, 1000) + ((count % 1000 + 1000) % 1000 >= 500), MEGA
     if per_second > wanted:
         return floor_divide(count, per_second // wanted)
     if product_overflows(count, wanted // per_second, &count):
@@ -147,21 +178,23 @@ cdef class TimeConverter:
         cdef int overflow = 0
         cdef int64_t number
         if type(time) is not int:
-            if PyDate_Check(time) or isinstance(time, np.datetime64):
+            if PyDate_Check(time) or isinstance(time, (np.datetime64, str)):
                 return self.in_range(self.instant(time))
             if isinstance(time, (float, np.floating)):
                 return self.from_real(time)
             if isinstance(time, (bool, np.timedelta64)) or not isinstance(time, (int, np.integer)):
-                raise DataError(f"a time must be an integer or a datetime, not {time!r:.60}")
+                raise not_a_time(time)
         number = PyLong_AsLongLongAndOverflow(time, &overflow)
         if overflow:
             out_of_range()
         return self.from_integer(number)
 
     cpdef int64_t instant(self, object moment) except? -1:
-        """The ticks of a ``datetime``, ``date``, pandas timestamp or ``numpy.datetime64``."""
+        """The ticks of a ``datetime``, ``date``, pandas timestamp, ``numpy.datetime64`` or ISO 8601 text."""
         cdef int64_t seconds, per_second, count, nanoseconds = 0
         offset = None
+        if isinstance(moment, str):
+            moment, nanoseconds = parse_iso(moment)
         if not PyDateTime_CheckExact(moment) and moment != moment:
             raise DataError("the time is missing")
         if PyDate_Check(moment):
@@ -171,7 +204,7 @@ cdef class TimeConverter:
             if PyDateTime_Check(moment):
                 seconds += datetime_hour(moment) * 3600 + datetime_minute(moment) * 60
                 seconds += datetime_second(moment)
-                nanoseconds = datetime_microsecond(moment) * 1000
+                nanoseconds += datetime_microsecond(moment) * 1000
                 if not PyDateTime_CheckExact(moment):
                     nanoseconds += getattr(moment, "nanosecond", 0)
                 offset = moment.utcoffset()
@@ -224,13 +257,13 @@ cdef class TimeConverter:
         return ticks
 
     def row_times(self, Column times not None):
-        """The times of rows as a packed array of ticks, from a TIMESTAMP column or from numbers."""
+        """The times of rows as a packed array of ticks, from a TIMESTAMP column, numbers or ISO 8601 text."""
         cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
         cdef Py_ssize_t row = 0
         cdef int type = times.cells.type
-        if times.null_count < times.length and not (type == TIMESTAMP or is_integer(type) or is_real(type)):
+        if times.null_count < times.length and type in (BOOLEAN, DATE, BLOB):
             row = times.present().argmax()
-            raise DataError(f"a time must be an integer or a datetime, not {times.value(row)!r:.60}", row=row)
+            raise not_a_time(times.value(row), row)
         # Always a copy: rows sorted by times that the caller then changed would corrupt the server.
         ticks = np.empty(times.length, np.int64)
         cdef int64_t* out = <int64_t*>address(ticks)
@@ -248,6 +281,8 @@ cdef class TimeConverter:
                     load_cell(&times.cells, row, &cell)
                     if type == TIMESTAMP:
                         out[row] = self.in_range(cell.integer)
+                    elif is_text(type):
+                        out[row] = self.tick(times.value(row))
                     elif is_real(type):
                         out[row] = self.from_real(cell.real)
                     else:
@@ -279,7 +314,7 @@ cdef class TimeConverter:
 
     cdef int64_t from_real(self, double number) except? -1 nogil:
         cdef double whole = floor(number), scale = 1, digits = 0
-        cdef int64_t ticks = 0, finest = self.per_second // self.unit_per_second
+        cdef int64_t ticks = 0, nanoseconds, finest = self.per_second // self.unit_per_second
         if self.guarded:
             unitless_float(number)
         if not fabs(number) < 9e18:
@@ -292,7 +327,8 @@ cdef class TimeConverter:
                 break
             scale *= 10
         else:
-            ticks = <int64_t>((number - whole) * finest)
+            nanoseconds = <int64_t>((number - whole) * (GIGA // self.unit_per_second))
+            ticks = rescale(nanoseconds, GIGA, self.per_second) if finest else 0
         if sum_overflows(rescale(<int64_t>whole, self.unit_per_second, self.per_second), ticks, &ticks):
             out_of_range()
         return self.in_range(ticks)
@@ -303,8 +339,8 @@ cdef class TimeConverter:
         return ticks
 
     cdef int64_t from_parts(self, int64_t seconds, int64_t nanoseconds) except? -1 nogil:
-        cdef int64_t ticks = 0
-        if sum_overflows(rescale(seconds, 1, self.per_second), nanoseconds * self.per_second // GIGA, &ticks):
+        cdef int64_t ticks = 0, fraction = rescale(nanoseconds, GIGA, self.per_second)
+        if sum_overflows(rescale(seconds, 1, self.per_second), fraction, &ticks):
             out_of_range()
         return ticks
 

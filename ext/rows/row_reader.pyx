@@ -10,7 +10,7 @@ from libc.stdint cimport INT32_MAX
 from libc.string cimport memcpy
 
 from iotpool._core.rows.rowlog cimport AS_GIVEN, cell_size, digits_of, put_cell
-from iotpool._core.columns.scalar cimport DOUBLE, UNTYPED, Scalar
+from iotpool._core.columns.scalar cimport DOUBLE, UNTYPED, WHOLE_NUMBER, Scalar
 from iotpool._core.columns.values cimport read_scalar
 
 from datetime import date
@@ -42,6 +42,8 @@ cdef inline int stage_value(Stage* stage, name, value, TimeConverter clock) exce
     except DataError as error:
         error.column = name
         raise
+    if type(value) is int:
+        cell.type = WHOLE_NUMBER
     if stage.used + cell_size(&cell) > stage.capacity:
         widen_stage(stage, cell_size(&cell))
     stage.used = put_cell(stage.start + stage.used, &cell) - stage.start
@@ -108,7 +110,7 @@ cdef int stage_time(Stage* stage, object time, TimeConverter clock, bint is_prov
         raise ValueError("the accumulator has no clock")
     head.digits = digits_of(clock.per_second)
     try:
-        if is_provisional and clock.guarded and not isinstance(time, (date, np.datetime64)):
+        if is_provisional and clock.guarded and not isinstance(time, (date, np.datetime64, str)):
             head.time, head.digits = tick_of_any_server(time), head.digits | AS_GIVEN
         else:
             head.time = clock.tick(time)

@@ -1,5 +1,6 @@
 # A row is a Head, then a cell for each name of its layout: a type byte, and unless that says null,
-# 8 bytes, or a 4-byte length and that many bytes. Nothing is aligned. The spool stores this as it is.
+# 8 bytes, or a 4-byte length and that many bytes. The type byte of a bare Python int is WHOLE_NUMBER.
+# Nothing is aligned. The spool stores this as it is.
 
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy

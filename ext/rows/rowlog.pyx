@@ -6,7 +6,7 @@ from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t
 
 from iotpool._core.columns.time_converter cimport TimeConverter
 from iotpool._core.columns.column cimport address
-from iotpool._core.columns.scalar cimport BOOLEAN, DATE, INT32, STRING, TIMESTAMP, type_width
+from iotpool._core.columns.scalar cimport BOOLEAN, DATE, INT32, STRING, TIMESTAMP, WHOLE_NUMBER, type_width
 
 from datetime import UTC, date, datetime, timedelta
 
@@ -253,7 +253,7 @@ cdef bint is_tuple(items, Py_ssize_t length) noexcept:
 
 
 cdef bint is_type(int type) noexcept:
-    return type == UNTYPED or type_width(type) or is_sized(type)
+    return type == UNTYPED or type == WHOLE_NUMBER or type_width(type) or is_sized(type)
 
 
 def is_origin(origin):
@@ -269,7 +269,7 @@ def is_layout(layout):
     if not (is_tuple(layout, 3) and type(layout[0]) is tuple and is_tuple(layout[1], len(layout[0]))):
         return False
     for name, wish in zip(layout[0], layout[1]):
-        if not (is_name(name) and type(wish) is int and UNTYPED <= wish <= STRING and is_type(wish)):
+        if not (is_name(name) and type(wish) is int and WHOLE_NUMBER <= wish <= STRING and is_type(wish)):
             return False
     return type(layout[2]) is bool and len(set(layout[0])) == len(layout[0])
 

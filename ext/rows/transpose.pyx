@@ -20,6 +20,7 @@ from iotpool._core.columns.scalar cimport (
     DOUBLE,
     INT64,
     UNTYPED,
+    WHOLE_NUMBER,
     Scalar,
     cast_scalar,
     common_type,
@@ -41,7 +42,7 @@ cdef struct Slot:
     # One field of the owner at hand.
     Py_ssize_t owner
     Spec spec
-    bint has_large, is_contested
+    bint has_large, has_bare_int, is_contested
     PyObject* draft
 
 
@@ -167,9 +168,11 @@ cdef class Sorter:
                 at = get_cell(at, &cell)
                 if slot.owner != self.owner:
                     slot.owner, slot.spec = self.owner, given[0]
-                    slot.has_large = slot.is_contested = False
+                    slot.has_large = slot.has_bare_int = slot.is_contested = False
                     self.columns[self.width].name = given.name
                     self.width += 1
+                if cell.type == WHOLE_NUMBER:
+                    cell.type, slot.has_bare_int = INT64, True
                 if slot.spec.wish == UNTYPED:
                     slot.spec.wish = given.wish
                 if cell.type != slot.spec.type and cell.type != UNTYPED:
@@ -187,6 +190,8 @@ cdef class Sorter:
         for index in range(self.width):
             slot = &self.slots[self.columns[index].name]
             slot.is_contested |= slot.has_large and slot.spec.type == DOUBLE
+            if slot.has_bare_int and slot.spec.type == INT64 and slot.spec.wish == UNTYPED:
+                slot.spec.wish = WHOLE_NUMBER
             if slot.spec.type != UNTYPED or self.table:  # in a table, a row of nulls is a row
                 self.columns[width] = slot.spec
                 width += 1
@@ -248,7 +253,9 @@ cdef class Sorter:
                         at += 9
                         continue
                 at = get_cell(at, &cell)
-                if cell.type == UNTYPED and not self.table:
+                if cell.type == WHOLE_NUMBER:
+                    cell.type = INT64
+                elif cell.type == UNTYPED and not self.table:
                     continue
                 draft = slot.draft
                 if slot.is_contested and cell.type != UNTYPED:
@@ -273,14 +280,14 @@ cdef class Sorter:
         self.latest[point] = generation, spec.type
         return <PyObject*>self.sheet_for(&spec, 1, generation).drafts[0] if generation else slot.draft
 
-    cdef tuple finish(self, Sheet sheet):
+    cdef object finish(self, Sheet sheet):
         cdef Draft draft
         names, types = [], {}
         for draft in sheet.drafts:
             names.append(self.names[draft.spec.name])
             if draft.spec.wish != UNTYPED:
                 types[self.names[draft.spec.name]] = draft.spec.wish
-        batch = Batch(
+        return Batch(
             self.owners.describe(sheet.devices, sheet.rows, sheet.labels),
             np.frombuffer(sheet.time_block, np.int64, sheet.rows),
             names,
@@ -288,12 +295,12 @@ cdef class Sorter:
             np.frombuffer(sheet.device_block, np.int32, sheet.rows),
             types=types or None,
             aligned=sheet.aligned,
+            source=np.frombuffer(sheet.source_block, np.int32, sheet.rows),
         )
-        return batch, np.frombuffer(sheet.source_block, np.int32, sheet.rows)
 
 
 def to_batches(RowLog log not None, bint table):
-    """Batches to be sent in order, each with the number that each of its rows has in the log."""
+    """Batches to be sent in order, whose ``source`` has the number in the log of each of their rows."""
     cdef Sorter sorter = Sorter(log, table)
     cdef Sheet sheet
     sorter.number_names()

@@ -20,6 +20,7 @@ from iotpool.errors import (
 
 if TYPE_CHECKING:
     from iotpool.aio import AsyncSessionPool
+    from iotpool.data.names import device_path
     from iotpool.data.rows import RowRecord, Tablet
     from iotpool.data.types import DataType
     from iotpool.frame import Report
@@ -54,6 +55,7 @@ __all__ = [
     "TcpPool",
     "WriteError",
     "Writer",
+    "device_path",
 ]
 
 # Loaded on first use, so that `iotpool --help` and users of one part do not wait for the others.
@@ -61,6 +63,7 @@ _MODULES = {
     "AsyncSessionPool": "aio",
     "Result": "query.result",
     "DataType": "data.types",
+    "device_path": "data.names",
     "Report": "frame",
     "Writer": "writer",
     **dict.fromkeys(("RowRecord", "Tablet"), "data.rows"),

@@ -40,7 +40,7 @@ def host_zone(monkeypatch):
         [dt.datetime(2024, 1, 1)],
         [dt.date(2024, 1, 1)],
         [dt.datetime(2024, 1, 1, 8, tzinfo=ZoneInfo("Asia/Shanghai"))],
-        [pd.Timestamp("2023-12-31 19:00:00.000999999", tz="America/New_York")],
+        [pd.Timestamp("2023-12-31 19:00:00.000999499", tz="America/New_York")],
         [np.datetime64("2024-01-01")],
         np.array([NEW_YEAR_MS], ">u8"),
         *(np.array(["2024-01-01"], f"M8[{unit}]") for unit in ("Y", "D", "h", "10s", "s", "ms", "us", "ns")),
@@ -97,7 +97,7 @@ def test_floats_need_a_unit_and_then_keep_their_decimal_digits():
 
 @pytest.mark.parametrize(
     "bad",
-    [None, True, "2024-01-01", pd.NaT, np.datetime64("NaT", "s"), 2**70, 10**13, dt.datetime(9999, 1, 1)],
+    [None, True, "1.1.2024", pd.NaT, np.datetime64("NaT", "s"), 2**70, 10**13, dt.datetime(9999, 1, 1)],
     ids=repr,
 )
 def test_what_is_no_time_is_refused_with_its_row(bad):

@@ -72,10 +72,10 @@ def test_times_that_are_scattered_over_other_data(place):
 
 def test_a_table_with_null_tags_rows_of_nulls_and_its_own_time_column(table_pool, table):
     table_pool.execute(f"CREATE TABLE {table} (ts TIMESTAMP TIME, a STRING TAG, b STRING TAG, v DOUBLE)")
-    tags = {"a": ["x", None, "x"], "b": [None, None, "y"]}
+    tags = {"a": ["*", None, "*"], "b": [None, None, "y"]}
     table_pool.insert_tablet(Tablet(table, [1, 1, 1], {"v": [1.0, None, 3.0]}, tags=tags))
     _, stored = read_back(
-        table_pool, Tablet(table, [1, 1, 1], {"v": [0.0] * 3}, tags={"a": ["x", None, "z"]})
+        table_pool, Tablet(table, [1, 1, 1], {"v": [0.0] * 3}, tags={"a": ["*", None, "z"]})
     )
     assert cells(stored.columns["v"]) == [1.0, None, None]
     assert stored.has_row.tolist() == [True, True, False]

@@ -10,14 +10,14 @@ from iotpool._core.rows.accumulator import Accumulator
 from iotpool._core.rows.rowlog import RowLog, device_of
 from iotpool._core.rows.transpose import to_batches
 from iotpool.data.batch import Batch
-from iotpool.data.names import column_names, declared_types, table_name
+from iotpool.data.names import column_names, declared_types, is_unicode, table_name
 from iotpool.data.rows import RowRecord
 from iotpool.data.tags import TagOrder, label_text, refuse_attributes
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, Types
 from iotpool.errors import DataError
 
-__all__ = ["Labels", "Origin", "RowAccumulator", "RowLog", "Sheets", "device_of", "joined"]
+__all__ = ["Labels", "Origin", "RowAccumulator", "RowLog", "Sheets", "device_of", "joined", "to_batches"]
 
 Labels = tuple[tuple[str, str | None], ...]
 Origin = tuple[str, Labels, Labels]
@@ -80,10 +80,8 @@ class RowAccumulator(Accumulator):
 
 def _storable(value: object, name: str) -> str | None:
     text = label_text(value, name)
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError as error:
-        raise DataError("the text is not valid Unicode", column=name) from error
+    if text and not is_unicode(text):
+        raise DataError("the text is not valid Unicode", column=name)
     return text
 
 
@@ -91,13 +89,11 @@ class Sheets:
     """The ``batches`` of a log, to be sent in order."""
 
     def __init__(self, log: RowLog, *, table: bool) -> None:
-        made = to_batches(log, table)
-        self.batches = [batch for batch, _ in made]
-        self._sources = {id(batch.times): sources for batch, sources in made}
+        self.batches = to_batches(log, table)
 
     def log_rows(self, batch: Batch, rows: NDArray[np.int32]) -> NDArray[np.int32]:
         """Where rows of one of the batches, or of any part or cast of one, are in the log."""
-        return self._sources[id(batch.times)][rows]
+        return np.asarray(batch.source[rows])
 
 
 def joined(logs: Iterable[RowLog]) -> RowLog:

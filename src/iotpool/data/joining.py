@@ -71,7 +71,7 @@ class Joined:
         return attributes
 
 
-def join_small(batches: Iterable[Batch]) -> Iterator[Joined]:
+def join_small(batches: Iterable[Batch], small_cells: int = _SMALL_CELLS) -> Iterator[Joined]:
     """A batch overtakes earlier ones only if they have none of its devices."""
     waiting: dict[Hashable, Joined] = {}
     holders: dict[Hashable, Hashable] = {}
@@ -90,7 +90,7 @@ def join_small(batches: Iterable[Batch]) -> Iterator[Joined]:
         )
         # Under other tag names, one device of a table has another key.
         owners = devices.keys if devices.table is None else [devices.table]
-        small = batch.rows * len(types) <= _SMALL_CELLS
+        small = batch.rows * len(types) <= small_cells
         if (
             not small
             or any(holders.get(owner, shape) != shape for owner in owners)

@@ -1,10 +1,17 @@
 """Checks and quotes the names of devices, tables, fields and tags."""
 
+import datetime
+import numbers
 import re
+import uuid
 from collections.abc import Iterable
+from decimal import Decimal
 from functools import lru_cache
 
-from iotpool.data.types import DataType, Types, parse_type
+import numpy as np
+
+from iotpool._core.columns.values import is_null
+from iotpool.data.types import WHOLE_NUMBER, Types, parse_type
 from iotpool.errors import DataError
 
 _WORD = "[A-Za-z0-9_\u2e80-\u9fff]+"
@@ -13,14 +20,20 @@ _NUMBER = "[0-9]+(?:[eE][0-9]+)?|0*[1-9][0-9]*(?:(?:[eE][0-9]+)?[dDfF]|[lL])"
 _BARE_NODE = re.compile(f"(?!(?:{_NUMBER})\\Z){_WORD}")
 _NODE = re.compile(r"`((?:[^`]|``)*)`(?=\.|\Z)|([^.]*)")
 _BARE_PATH = re.compile(f"(?:(?![0-9]){_WORD}\\.)*+(?![0-9]){_WORD}")
+_QUOTED_NAME = re.compile(r'"(?:[^"]|"")+"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _RESERVED_NODES = frozenset({"time", "timestamp", "root"})
+
+
+def is_unicode(text: str) -> bool:
+    """Whether UTF-8 can carry it, which it cannot if it holds a lone surrogate."""
+    return not _SURROGATE.search(text)
 
 
 def _check_text(name: object, column: str | None) -> str:
     if not isinstance(name, str):
         raise DataError(f"a name must be a str, not {name!r}", column=column)
-    if not name or _SURROGATE.search(name):
+    if not name or not is_unicode(name):
         raise DataError(f"{name!r} cannot be a name: it is empty or not valid Unicode", column=column)
     return name
 
@@ -74,14 +87,51 @@ def join_path(nodes: Iterable[str]) -> str:
     return ".".join(["root", *map(tree_node, nodes)])
 
 
-@lru_cache(maxsize=65536)
-def device_path(target: str) -> str:
-    """A tree target, spelled as the server stores and shows it."""
-    if not _check_text(target, None).startswith("root."):
+def label_text(value: object, column: str | None) -> str | None:
+    """The text of a tag or attribute value."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if type(value) is int:
+        return str(value)
+    if is_null(value):
+        return None
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, Decimal) and Decimal(repr(float(value))) == value:
+        value = float(value)  # as in a column of decimals
+    # One missing cell turns pandas' integers into floats, which must not rename their devices.
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, numbers.Number | datetime.date | uuid.UUID):
+        return str(value)
+    raise DataError(f"a tag or attribute must be text, not {type(value).__name__}", column=column)
+
+
+def tag_path(path: str, names: Iterable[str | None], values: Iterable[object]) -> str:
+    """A canonical path with a further node for each tag value."""
+    for name, value in zip(names, values, strict=True):
+        text = label_text(value, name)
+        if text is None:
+            raise DataError("a tag cannot be null in the tree model; fill it in", column=name)
+        try:
+            path += "." + tree_node(text)
+        except DataError as error:
+            error.column = name
+            raise
+    return path
+
+
+@lru_cache(maxsize=65536, typed=True)
+def device_path(prefix: str, *names: object) -> str:
+    """A device's path as the server shows it: ``prefix``, spelled as in SQL, and a node for each name.
+
+    ``device_path("root.plant", "pump-1", 7)`` is ``root.plant.`pump-1`.`7```.
+    """
+    if not (_check_text(prefix, None).startswith("root.") or (prefix == "root" and names)):
         raise DataError(
-            f"a device path starts with 'root.', unlike {target!r}; for tables, give the pool a database"
+            f"{prefix!r} is not a device path, which starts with 'root.'; for a table, name a database"
         )
-    return join_path(split_path(target)[1:])
+    return tag_path(join_path(split_path(prefix)[1:]), [None] * len(names), names)
 
 
 def sql_path(path: str) -> str:
@@ -96,13 +146,25 @@ def sql_name(name: str) -> str:
 
 @lru_cache(maxsize=65536)
 def table_name(target: str) -> str:
+    """The table that a target names, as the server stores it."""
     if "*" in _check_text(target, None):
         raise DataError(f"a table name cannot hold '*', as {target!r} does")
     if target.startswith("root."):
-        raise DataError(
-            f"{target!r} is a device path, but this pool writes to tables; leave out its database"
-        )
-    return target.lower()
+        raise DataError(f"{target!r} is a device path, not a table; to write to a device, name no database")
+    if "." not in target:
+        return target.lower()
+    if _QUOTED_NAME.fullmatch(target):
+        return target[1:-1].replace('""', '"').lower()
+    database, _, table = target.partition(".")
+    raise DataError(
+        f"{target!r} names a database and a table; give {database!r} as the database and {table!r} as the"
+        f" target. If the dot is part of the table's name, write it in double quotes: {sql_name(target)!r}"
+    )
+
+
+def table_target(name: str) -> str:
+    """The target that names this table: the inverse of `table_name`."""
+    return sql_name(name) if "." in name else name
 
 
 def column_name(name: str, *, table: bool) -> str:
@@ -132,9 +194,12 @@ def column_names(names: tuple[str, ...], *, table: bool) -> tuple[str, ...]:
     return tuple(given)
 
 
-def declared_types(types: Types | None, *, table: bool) -> dict[str, DataType] | None:
+def declared_types(types: Types | None, *, table: bool) -> dict[str, int] | None:
     """``types=`` by the names that `column_names` gives."""
     if not types:
         return None
     names = column_names(tuple(types), table=table)
-    return {name: parse_type(types[given], given) for name, given in zip(names, types, strict=True)}
+    return {
+        name: WHOLE_NUMBER if kind is WHOLE_NUMBER else parse_type(kind, given)
+        for name, (given, kind) in zip(names, types.items(), strict=True)
+    }

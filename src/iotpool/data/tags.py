@@ -1,53 +1,14 @@
-"""Turns a target and tag values into a device."""
+"""Turns a tree target and its tags into a device."""
 
-import datetime
-import numbers
 import threading
-import uuid
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 
-import numpy as np
-
-from iotpool._core.columns.values import is_null
-from iotpool.data.names import device_path, tree_node
+from iotpool.data.names import device_path, label_text, tag_path
 from iotpool.errors import DataError
 
+__all__ = ["TagOrder", "label_text", "refuse_attributes", "tag_path"]
+
 _MAX_TARGETS = 100_000
-
-
-def label_text(value: object, column: str) -> str | None:
-    """The text of a tag or attribute value."""
-    if isinstance(value, str):
-        return str.__str__(value)
-    if type(value) is int:
-        return str(value)
-    if is_null(value):
-        return None
-    if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
-    if isinstance(value, Decimal) and Decimal(repr(float(value))) == value:
-        value = float(value)  # as in a column of decimals
-    # One missing cell turns pandas' integers into floats, which must not rename their devices.
-    if isinstance(value, float | np.floating) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, numbers.Number | datetime.date | uuid.UUID):
-        return str(value)
-    raise DataError(f"a tag or attribute must be text, not {type(value).__name__}", column=column)
-
-
-def tag_path(path: str, names: Iterable[str], values: Iterable[object]) -> str:
-    """A canonical path with a further node for each tag value."""
-    for name, value in zip(names, values, strict=True):
-        text = label_text(value, name)
-        if text is None:
-            raise DataError("a tag cannot be null in the tree model; fill it in", column=name)
-        try:
-            path += "." + tree_node(text)
-        except DataError as error:
-            error.column = name
-            raise
-    return path
 
 
 def refuse_attributes(attributes: Iterable[str] | None) -> None:

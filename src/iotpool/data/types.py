@@ -8,6 +8,9 @@ from iotpool.errors import DataError
 UNTYPED = -1
 """The type of a column of nothing but ``None``."""
 
+WHOLE_NUMBER = -2
+"""Declared for integers whose later values are unknown. The pool's ``whole_numbers`` gives their type."""
+
 
 class DataType(IntEnum):
     """The ten types, by their codes on the wire."""
@@ -24,7 +27,7 @@ class DataType(IntEnum):
     STRING = 11
 
 
-Types = Mapping[str, DataType | str]
+Types = Mapping[str, DataType | str | int]
 """What ``types=`` takes: for each field a `DataType`, or its name in any letter case."""
 
 

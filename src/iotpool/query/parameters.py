@@ -13,13 +13,26 @@ from typing import Any
 import numpy as np
 
 from iotpool._core.columns.values import is_null
-from iotpool.data.time import TimeConverter
+from iotpool.data.names import is_unicode
+from iotpool.data.time import ISO_TIME, TimeConverter
 from iotpool.errors import DataError
 
 # An unclosed quote or comment runs to the end, so no parameter after it is bound.
 _QUOTED = r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?"""
 _TREE_TOKENS = re.compile(rf"{_QUOTED}|\?")  # This dialect has no comments: "--" is two minus signs.
 _TABLE_TOKENS = re.compile(rf"{_QUOTED}|\?|--[^\r\n]*+|/\*.*?(?:\*/|\Z)|\w++", re.S)
+# Where ISO 8601 text is a time. The server takes no text there; anywhere else, text stays text.
+_TIME, _OPERAND = r"""(?:\btime\b|"time")""", r"(?:\?|[\w:.+-]+)"
+_TIME_PLACES = re.compile(
+    rf"""{_TIME} \s* [<>=!]+ \s* \?
+    | {_TIME} \s+ (?:not\s+)? (?: in \s* (?:\?|\([^()]*\)) | between \s+ {_OPERAND} \s+ and \s+ {_OPERAND} )
+    | \? \s* [<>=!]+ \s* (?:\w+\.)? {_TIME}
+    | \bgroup \s+ by \s* \( \s* [\[(] [\s\w:.+,?-]*""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# The tree dialect's INSERT starts each row with its time. The table dialect reads such text by itself.
+_TREE_INSERT = re.compile(r"\s*insert\s[^(]*\(\s*time(?:stamp)?\s*,", re.IGNORECASE)
+_ROW_START = re.compile(r"\(\s*\?")
 _NANOSECONDS_IN = {"ms": 10**6, "us": 10**3, "ns": 1} | {
     unit: seconds * 10**9 for unit, seconds in {"W": 604800, "D": 86400, "h": 3600, "m": 60, "s": 1}.items()
 }
@@ -45,10 +58,12 @@ def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: TimeConve
 
     # The table dialect compares a DATE only with a cast, and takes no cast among the values of an INSERT.
     cast_dates = table_model and not (keywords[:1] == ["insert"] and "values" in keywords)
+    places = _ROW_START if not table_model and _TREE_INSERT.match(sql) else _TIME_PLACES
+    times = {position for place in places.finditer(sql) for position in range(*place.span())}
     pieces, start = [], 0
     for number, (mark, value) in enumerate(zip(marks, params, strict=True), 1):
         try:
-            literal = _literal(value, clock, cast_dates)
+            literal = _literal(value, clock, cast_dates, mark in times)
         except DataError as error:
             raise DataError(f"parameter {number}: {error}") from error
         # The spaces keep a literal from fusing with its neighbour, as in 1-? with -1, or X? with text.
@@ -57,7 +72,7 @@ def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: TimeConve
     return "".join([*pieces, sql[start:]])
 
 
-def _literal(value: Any, clock: TimeConverter, cast_dates: bool) -> str:
+def _literal(value: Any, clock: TimeConverter, cast_dates: bool, is_time: bool) -> str:
     """Subclasses, such as enums, are spelled by their base type, whatever their own text is."""
     if is_null(value):
         return "null"
@@ -65,7 +80,7 @@ def _literal(value: Any, clock: TimeConverter, cast_dates: bool) -> str:
         value = value.item()
     match value:
         case str():
-            return _text(value)
+            return str(clock.instant(value)) if is_time and ISO_TIME.fullmatch(value) else _text(value)
         case bool() | np.bool_():
             return "true" if value else "false"
         case datetime() | np.datetime64():
@@ -88,15 +103,13 @@ def _literal(value: Any, clock: TimeConverter, cast_dates: bool) -> str:
         case list() | tuple() | set() | frozenset() | np.ndarray():
             if len(value) == 0:
                 raise DataError("SQL has no empty list")
-            return f"({', '.join(_literal(item, clock, cast_dates) for item in value)})"
+            return f"({', '.join(_literal(item, clock, cast_dates, is_time) for item in value)})"
     raise DataError(f"a {type(value).__name__} has no literal; pass text, a number, bytes, a date or a time")
 
 
 def _text(value: str) -> str:
-    try:
-        str.encode(value)
-    except UnicodeEncodeError as error:
-        raise DataError("the text holds a lone surrogate, which UTF-8 cannot carry") from error
+    if not is_unicode(value):
+        raise DataError("the text holds a lone surrogate, which UTF-8 cannot carry")
     return "'" + str.replace(value, "'", "''") + "'"
 
 

@@ -63,6 +63,12 @@ def find_series(caller: Executor, paths: Sequence[str], names: Sequence[str]) ->
     return found
 
 
+def keeps_two_decimals(caller: Executor, device: str, name: str) -> bool:
+    """Whether a FLOAT or DOUBLE series has an encoding that rounds its values when they go to disk."""
+    listing = _listing(caller, f"SHOW TIMESERIES {sql_path(device)}.{backquote(name)}")
+    return any(row[4] in ("RLE", "TS_2DIFF") for row in listing)
+
+
 def find_templates(caller: Executor) -> Found:
     """For each path on which a device template is set, the fields that devices at or below it will get."""
     found: Found = {}

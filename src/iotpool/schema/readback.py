@@ -21,12 +21,14 @@ from iotpool.data.types import DataType
 from iotpool.query.result import decoded_pages
 from iotpool.query.statements import query
 from iotpool.schema.cache import SchemaCache, Series
-from iotpool.schema.introspect import describe_table, require_readable
+from iotpool.schema.introspect import describe_table, keeps_two_decimals, require_readable
+from iotpool.schema.rejected import by_target
 
 NULL, SAME, DIFFERENT = range(3)
 """What `StoredCells.compare` says of a cell."""
 
 _DEVICES_A_QUERY = 256
+_SERIES_A_QUERY = 2500  # The server plans a tree query series by series, in memory.
 _TIMES_A_QUERY = 2000
 # A range of times that holds more than twice a batch's rows, and this many, is mostly other data.
 _SPARE_ROWS = 1000
@@ -44,6 +46,8 @@ class StoredCells:
     """In a table a row of nulls is a row. In the tree a row needs a value under one of ``names``."""
     by_type: Mapping[str, Sequence[Column]]
     """For each name that exists, a column for each type that it has. Devices of a tree may differ in it."""
+    _batch: Batch
+    _executor: Executor
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -63,7 +67,18 @@ class StoredCells:
         verdicts = np.where(ours.present() & self.present(name), DIFFERENT, NULL).astype(np.uint8)
         for column in self.by_type.get(name, ()):
             verdicts[compare(ours.cast(column.type), rows, column, rows) == SAME] = SAME
+            if column.type in (DataType.FLOAT, DataType.DOUBLE) and self._batch.devices.table is None:
+                self._excuse_rounding(name, ours.cast(DataType.DOUBLE), column, verdicts)
         return verdicts
+
+    def _excuse_rounding(self, name: str, ours: Column, stored: Column, verdicts: NDArray[np.uint8]) -> None:
+        """A series whose encoding keeps two decimals holds our value if it holds that value rounded."""
+        suspects = (verdicts == DIFFERENT) & ours.present() & stored.present()
+        suspects[suspects] = np.isclose(ours.values[suspects], stored.values[suspects], 1e-6, 0.005)
+        for path, part in by_target(self._batch) if suspects.any() else ():
+            rows = part.row_numbers()
+            if suspects[rows].any() and keeps_two_decimals(self._executor, path, name):
+                verdicts[rows[suspects[rows]]] = SAME
 
 
 class _Answer(NamedTuple):
@@ -113,7 +128,7 @@ def stored_cells(
     for match in matches:
         has_row[match.rows] = True
     by_type = {name: columns for name in names if (columns := _gather(matches, name, len(batch.times)))}
-    return StoredCells(names, exists, has_row, by_type)
+    return StoredCells(names, exists, has_row, by_type, batch, executor)
 
 
 def _plan_for_tree(
@@ -130,7 +145,7 @@ def _plan_for_tree(
         alike[tuple(map(found[path].types.get, names))].append(run)
     for types, runs in alike.items():
         if existing := [name for name, kind in zip(names, types, strict=True) if kind is not None]:
-            step = 1 if "Device" in existing else _DEVICES_A_QUERY
+            step = 1 if "Device" in existing else min(_DEVICES_A_QUERY, _SERIES_A_QUERY // len(existing) + 1)
             yield _Plan(runs, keys, existing, partial(_select_in_tree, executor, existing), step)
 
 
@@ -176,7 +191,9 @@ def _select_in_table(
         if values := values - {None}:
             choices.append(f"{tag} IN ?")
             params.append(values)
-        tests.append(f"({' OR '.join(choices)})")
+        either = " OR ".join(choices)
+        # In its index of devices the server takes a * for a wildcard. CASE keeps the test away from it.
+        tests.append(f"CASE WHEN {either} THEN true ELSE false END" if "*" in str(values) else f"({either})")
     selected = ", ".join(map(sql_name, [time, *tags, *names]))
     sql = f"SELECT {selected} FROM {sql_name(table)} WHERE {' AND '.join(tests)} {limit}"
     times, *others = (column for _, column in _columns(executor, sql, params))

@@ -1,7 +1,7 @@
 """Says exactly which cells were not stored, and why."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,13 +27,31 @@ class RejectedCells:
     target: str
     rows: NDArray[np.int32]
     error: DataError | ServerError
+    explain: Callable[[int | None], str] | None = None
+    """Gives the reason with one row's own value, or for None with no value."""
 
     @property
     def reason(self) -> str:
-        return str(self.error.args[0])
+        """What holds for all the rows. It quotes a value only if there is just one."""
+        return self.explain(None) if self.explain and len(self.rows) > 1 else str(self.error.args[0])
+
+    def reason_at(self, row: int) -> str:
+        return self.explain(row) if self.explain else self.reason
+
+    def error_at(self, row: int) -> DataError | ServerError:
+        """The error for one of the rows, which quotes that row's value. ``error`` is that of the first."""
+        if self.explain is None:
+            return self.error
+        return DataError(self.explain(row), column=self.batch.names[0], row=row)
+
+    def of_row(self, row: int) -> "RejectedCells":
+        """Just one of ``rows``, with its own error."""
+        return replace(self, rows=np.array([row], np.int32), error=self.error_at(row))
 
     def points(self) -> int:
-        return len(self.rows) if len(self.batch.names) == 1 else self.batch.points()
+        if len(self.batch.names) == 1:
+            return len(self.rows)
+        return sum(int(column.present()[self.rows].sum()) for column in self.batch.columns)
 
     def series(self) -> list[str]:
         tree = self.batch.devices.table is None
@@ -66,14 +84,19 @@ def error_for(refusals: Sequence[RejectedCells], points: int) -> Error:
     first = refusals[0].error
     if not others_stored and isinstance(first, ServerError) and first.code not in (WRONG_TYPE, EXPIRED):
         return first
-    failures = {series: refusal.reason for refusal in refusals for series in refusal.series()}
+    # The error names the row of the first cell that we refused, so that cell's reason comes first.
+    refusals = sorted(refusals, key=lambda refusal: not isinstance(refusal.error, DataError))
+    failures: dict[str, str] = {}
+    for refusal in refusals:
+        for series in refusal.series():
+            failures.setdefault(series, str(refusal.error.args[0]))
     shown = [f"{series}: {reason}" for series, reason in list(failures.items())[:_SHOWN]]
     if len(failures) > _SHOWN:
         shown.append(f"and {len(failures) - _SHOWN:,} more series")
     message = "; ".join(shown) + (". All other values were stored" if others_stored else "")
-    ours = next((refusal.error for refusal in refusals if isinstance(refusal.error, DataError)), None)
+    ours = refusals[0].error
     code = first.code if isinstance(first, ServerError) else WRONG_TYPE
-    if ours is None:
+    if not isinstance(ours, DataError):
         return PartialWrite(message, code=code, failures=failures)
     error = PartialCast(message, code=code, failures=failures)
     error.column, error.row = ours.column, ours.row

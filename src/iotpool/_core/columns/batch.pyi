@@ -1,4 +1,4 @@
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class Batch:
     order: NDArray[np.uint32] | None
     runs: NDArray[np.int64]
     types: Mapping[str, int] | None
-    kept: Container[str]
+    kept: Collection[str]
     aligned: bool
     repeats: bool
     rows: int
@@ -52,10 +52,10 @@ class Batch:
         names: Iterable[str] | None = None,
         columns: Iterable[Column] | None = None,
         aligned: bool | None = None,
-        kept: Container[str] | None = None,
+        kept: Collection[str] | None = None,
         source: Any = None,
     ) -> Batch: ...
-    def has_types(self, types: Mapping[str, int], most_bytes: int) -> bool: ...
+    def cast(self, types: Mapping[str, int], most_bytes: int) -> Batch | None: ...
     def select(self, indexes: Sequence[int]) -> Batch: ...
     def cut(self, rows: int) -> tuple[Batch, Batch]: ...
     def device_keys(self) -> list[Any]: ...
