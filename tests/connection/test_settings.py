@@ -102,8 +102,8 @@ def test_a_misspelt_option_is_refused(mock):
     assert mock.accepted == 0
 
 
-@pytest.mark.parametrize(("zone", "offset"), [("MST", "-07:00"), ("EST", "-05:00"), ("ROC", "+08:00")])
-def test_zones_that_java_lacks_can_log_in(iotdb_server, zone, offset):
+@pytest.mark.parametrize(("zone", "epoch"), [("MST", "T17:00"), ("EST", "T19:00"), ("ROC", "T08:00")])
+def test_zones_that_java_lacks_can_log_in(iotdb_server, zone, epoch):
     with SessionPool(iotdb_server.url, pool_size=1, database="information_schema", zone_id=zone) as pool:
         [(text,)] = pool.query("select cast(cast(0 as timestamp) as string) from databases limit 1")
-    assert text.endswith(offset)
+    assert text.endswith(epoch)

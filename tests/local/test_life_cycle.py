@@ -1,6 +1,7 @@
 """Real servers started, ended and started again."""
 
 import ipaddress
+import json
 import os
 import signal
 import subprocess
@@ -82,6 +83,34 @@ def test_a_folder_keeps_its_rows_when_the_parent_is_killed_and_when_it_is_stoppe
         assert_all_end(processes)
         assert stored(server.start().url) == [1, 2]
         server.kill()
+
+
+@pytest.mark.slow
+def test_a_folder_of_format_1_opens_with_its_ports_and_settings(tmp_path):
+    """The files are written as iotpool 0.1.0 wrote them. The rest of a folder is IoTDB's own."""
+    names = "rpc", "internal", "mpp_data_exchange", "schema_region_consensus", "data_region_consensus"
+    ports = {f"dn_{name}_port": free_port() for name in names}
+    layout = {
+        "format": 1,
+        "version": "2.0.12",
+        "config_node": {"cn_internal_port": free_port(), "cn_consensus_port": free_port()},
+        "data_nodes": [ports],
+        "was_ready": True,
+    }
+    (tmp_path / "iotpool.json").write_text(json.dumps(layout))
+    for node in "confignode", "datanode1":
+        (tmp_path / node / "conf").mkdir(parents=True)
+        settings = "timestamp_precision=us\ndisk_space_warning_threshold=0.001\n"
+        (tmp_path / node / "conf/iotdb-system.properties").write_text(settings)
+    with quick_server(tmp_path) as server:
+        assert server.url == f"127.0.0.1:{ports['dn_rpc_port']}"
+        store(server.url, 1, time_unit="us")
+        with SessionPool(server.url, pool_size=1) as pool:
+            [(time, _)] = pool.query("select rpm from root.plant.pump")
+        assert time.microsecond == (NOW + 1) % 10**6
+        server.kill()
+    assert json.loads((tmp_path / "iotpool.json").read_text()) == layout
+    assert (tmp_path / "datanode1/data").is_dir()
 
 
 def test_the_old_server_too_listens_on_loopback_only(old_server):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import select
 import socket
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 
 from iotpool.local import LocalServer, LocalServerError, jars
 from iotpool.local.folder import Folder, read_properties, update_properties
+from iotpool.local.node import ConfigNode, DataNode
+from tests.support.servers import quick_server
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,21 @@ def test_a_port_in_use_is_named_at_once(tmp_path):
     assert not list(tmp_path.glob("*/node.log"))
 
 
+@pytest.mark.parametrize("kind", [ConfigNode, pytest.param(DataNode, marks=pytest.mark.slow)])
+def test_a_port_taken_during_the_start_is_never_called_and_its_node_is_named(kind, monkeypatch):
+    strangers, spawn = [], kind.spawn
+
+    def spawn_and_take_the_port(node):
+        spawn(node)
+        strangers.append(socket.create_server(("127.0.0.1", node.port)))
+
+    monkeypatch.setattr(kind, "spawn", spawn_and_take_the_port)
+    with pytest.raises(LocalServerError, match=f"the {kind.__name__} could not open one of its ports"):
+        quick_server().__enter__()
+    with strangers[0] as stranger:
+        assert select.select([stranger], [], [], 0)[0] == []
+
+
 def test_a_failed_start_shows_the_end_of_the_log_and_leaves_nothing():
     server = LocalServer(jvm_options=["-XX:+NoSuchOption"])
     with pytest.raises(LocalServerError, match=r"(?s)ConfigNode failed to start.*NoSuchOption"), server:
@@ -127,6 +145,7 @@ class TestJars:
 
         def download(resolver, artifact):
             self.downloads += 1
+            self.repositories = list(artifact.context.remote_repos.values())
             artifact.cached_path.parent.mkdir(parents=True)
             artifact.cached_path.write_bytes(self.served)
             return artifact.cached_path
@@ -149,6 +168,23 @@ class TestJars:
         with pytest.raises(LocalServerError, match="pinned checksum"):
             jars.fetch(pins)
         assert list((jars.cache_folder() / "jars").iterdir()) == []
+
+    @pytest.mark.parametrize(
+        ("mirrors_of", "chosen"),
+        [(["*"], 0), (["*", "other, central"], 1), (["*,!central", "external:*"], 1)],
+    )
+    def test_the_users_maven_mirror_is_used(self, pins, tmp_path, monkeypatch, mirrors_of, chosen):
+        mirrors = "".join(
+            f"<mirror><mirrorOf>{of}</mirrorOf><url>https://maven.example/{number}/</url></mirror>"
+            for number, of in enumerate(mirrors_of)
+        )
+        (tmp_path / ".m2").mkdir()
+        (tmp_path / ".m2/settings.xml").write_text(
+            f'<settings xmlns="urn:settings"><mirrors>{mirrors}</mirrors></settings>'
+        )
+        monkeypatch.setenv("HOME", str(tmp_path))
+        jars.fetch(pins)
+        assert self.repositories == [f"https://maven.example/{chosen}"]
 
     def test_without_the_extra_the_error_names_it(self, pins, monkeypatch):
         monkeypatch.setitem(sys.modules, "jgo.maven", None)

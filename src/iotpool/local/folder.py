@@ -1,4 +1,8 @@
-"""A server's folder: its lock, and what must stay the same from one start to the next."""
+"""A server's folder: its lock, and what must stay the same from one start to the next.
+
+Format 1 has ``iotpool.json`` (the format and a `Layout`), ``iotpool.lock``, and a folder for each node:
+``confignode``, ``datanode1`` and so on, with its data, ``conf/iotdb-system.properties`` and ``node.log``.
+"""
 
 import fcntl
 import json
@@ -37,7 +41,7 @@ class Layout:
 
 
 class Folder:
-    """An empty or server's folder, locked until `unlock`, or until we and our JVMs are gone."""
+    """A server's folder, locked until `unlock`, or until this process and its JVMs are gone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,7 +59,9 @@ class Folder:
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.lock.close()
-            raise LocalServerError(f"{path} is in use by another server") from None
+            raise LocalServerError(
+                f"{path} is in use by another server; stop that one, or connect to its address"
+            ) from None
 
     def unlock(self) -> None:
         fcntl.flock(self.lock, fcntl.LOCK_UN)  # closing would not do while a forked child has a copy
@@ -70,11 +76,13 @@ class Folder:
             saved = json.loads(file.read_bytes())
             if (found := saved.pop("format")) != FORMAT:
                 raise LocalServerError(
-                    f"{self.path} has format {found}, and this iotpool reads format {FORMAT}"
+                    f"{self.path} has format {found}, and this iotpool reads format {FORMAT}; upgrade iotpool"
                 )
             layout = Layout(**saved)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise LocalServerError(f"{file} is damaged") from error
+            raise LocalServerError(
+                f"{file} is damaged; restore it, or give the server a new folder"
+            ) from error
         if layout.was_ready:
             return layout
         for folder in layout.node_folders(self.path):

@@ -1,4 +1,4 @@
-"""Pinned jars, downloaded once into the user's cache."""
+"""The server's jars: pinned by checksum, and downloaded once into the user's cache."""
 
 import hashlib
 import logging
@@ -6,6 +6,7 @@ import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from xml.etree import ElementTree
 
 from iotpool.errors import missing_extra
 from iotpool.local.jvm import LocalServerError
@@ -41,6 +42,23 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _mirror() -> dict[str, str] | None:
+    """The mirror of Maven Central that the user's Maven settings name, if they name one."""
+    settings = Path.home() / ".m2" / "settings.xml"
+    try:
+        mirrors = ElementTree.parse(settings).findall("{*}mirrors/{*}mirror")
+    except FileNotFoundError:
+        return None
+    except (OSError, ElementTree.ParseError) as error:
+        raise LocalServerError(f"cannot read the Maven settings in {settings}: {error}") from error
+    for wanted in {"central"}, {"*", "external:*"}:  # As in Maven, a mirror that names it comes first.
+        for mirror in mirrors:
+            covered = {name.strip() for name in mirror.findtext("{*}mirrorOf", "").split(",")}
+            if covered & wanted and "!central" not in covered:
+                return {"mirror": mirror.findtext("{*}url", "").strip().rstrip("/")}
+    return None
+
+
 def _download(coordinates: str, checksum: str, jar: Path) -> None:
     try:
         from jgo.maven import MavenContext, PythonResolver
@@ -51,12 +69,15 @@ def _download(coordinates: str, checksum: str, jar: Path) -> None:
     jar.parent.mkdir(parents=True, exist_ok=True)
     # Only a whole, verified jar gets its final name, so processes can share the cache without a lock.
     with tempfile.TemporaryDirectory(dir=jar.parent) as scratch:
-        maven = MavenContext(resolver=PythonResolver(), repo_cache=Path(scratch), timeout=60)
+        maven = MavenContext(PythonResolver(), repo_cache=Path(scratch), remote_repos=_mirror(), timeout=60)
         artifact = maven.project(group, name).at_version(version).artifact(classifier="".join(classifier))
         try:
             download = artifact.resolve()
         except (OSError, RuntimeError) as error:
-            raise LocalServerError(f"could not download {coordinates}: {error}") from error
+            raise LocalServerError(
+                f"could not download {coordinates}: {error}; name a mirror in ~/.m2/settings.xml, "
+                f"or copy {cache_folder()} from a machine that has run a local server"
+            ) from error
         if _sha256(download) != checksum:
             raise LocalServerError(f"the download of {coordinates} does not have its pinned checksum")
         download.replace(jar)

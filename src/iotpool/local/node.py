@@ -1,15 +1,19 @@
 """The two kinds of IoTDB process, and how each is started."""
 
-import socket
+import re
+import ssl
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from iotpool.errors import AuthError, Error
 from iotpool.local.folder import HOST, is_free, read_properties, update_properties
 from iotpool.local.jvm import Jvm, LocalServerError
 
 _OPENED_PACKAGES = ["io", "lang", "net", "nio", "util", "util.concurrent"]
+_PORT_TAKEN = re.compile("Address already in use|Could not create ServerSocket")
 _LAUNCHERS = {"2.0.1-beta": [str(Path(__file__).with_name("OnLoopback.java"))]}
 
 
@@ -31,7 +35,8 @@ class Node:
 
     MAIN: str
     PREFIX: str
-    PORTS: tuple[str, ...]  # the first one opens last
+    PORTS: tuple[str, ...]  # the first is the one in `url`
+    STARTED: str  # what it logs once its ports are open; logback.xml lets that line through
 
     def __init__(self, folder: Path, ports: Mapping[str, int], heap: int, launch: Launch) -> None:
         self.folder = folder
@@ -74,9 +79,12 @@ class Node:
     def check_ports(self) -> None:
         for setting, port in self.ports.items():
             if not self.pid and not is_free(port):
-                raise LocalServerError(f"port {port} ({setting}) is in use by another program")
+                raise LocalServerError(
+                    f"port {port} ({setting}) is in use by another program; end that program"
+                )
 
     def spawn(self) -> None:
+        """Starts the JVM unless it runs, without waiting for it."""
         if self.pid:
             return
         self.kill()  # the watcher of a JVM that died
@@ -86,31 +94,34 @@ class Node:
             self._command(), folder=self.folder, log=self.folder / "node.log", lock=self._launch.lock
         )
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, *needed: "Node") -> None:
+        """Raises as soon as this node, or one that it needs, has ended."""
         deadline = time.monotonic() + self._launch.timeout
         while not self._is_ready():
-            self.check("failed to start")
+            for node in *needed, self:
+                node.check("failed to start")
             if time.monotonic() > deadline:
                 raise self._failure(f"was not ready in {self._launch.timeout:g} s")
             time.sleep(0.1)
 
-    def check(self, fate: str = "has ended") -> None:
+    def check(self, what: str = "has ended") -> None:
         """Raises if the JVM has ended without being told to."""
         if self._jvm and not self._jvm.alive:
-            raise self._failure(fate)
+            raise self._failure(what)
 
-    def _failure(self, fate: str) -> LocalServerError:
+    def _failure(self, what: str) -> LocalServerError:
         assert self._jvm is not None
         return LocalServerError(
-            f"the {type(self).__name__} {fate}. {self._jvm.log} ends:\n{self._jvm.log_tail()}"
+            f"the {type(self).__name__} {what}. {self._jvm.log} ends:\n{self._jvm.log_tail()}"
         )
 
     def _is_ready(self) -> bool:
-        try:
-            socket.create_connection((HOST, self.port), timeout=1).close()
-        except OSError:
-            return False
-        return True
+        """Believes only the node's own log: whatever answers at its port may be another program."""
+        assert self._jvm is not None
+        log = self._jvm.log.read_text(errors="replace")
+        if _PORT_TAKEN.search(log):
+            raise self._failure(f"could not open one of its ports, {sorted(self.ports.values())}")
+        return self.STARTED in log
 
     def _end(self, *, gently: bool) -> None:
         jvm, self._jvm = self._jvm, None
@@ -143,12 +154,18 @@ class Node:
 
 
 class ConfigNode(Node):
+    """The node that keeps the cluster's metadata."""
+
+    STARTED = "started and joined the cluster"
     MAIN = "org.apache.iotdb.confignode.service.ConfigNode"
     PREFIX = "CONFIGNODE"
     PORTS = ("cn_internal_port", "cn_consensus_port")
 
 
 class DataNode(Node):
+    """A node that stores data and serves clients."""
+
+    STARTED = "DataNode is set up successfully"
     MAIN = "org.apache.iotdb.db.service.DataNode"
     PREFIX = "IOTDB"
     PORTS = (
@@ -162,10 +179,32 @@ class DataNode(Node):
     def _is_ready(self) -> bool:
         if not super()._is_ready():
             return False
-        # Imported late: every run of pytest loads this module, for the plugin.
-        from iotpool.local.readiness import is_running
-
         switched_on = {key for key, value in read_properties(self._properties).items() if value == "true"}
         if "thrift_ssl_client_auth" in switched_on:
             return True  # we have no certificate to ask with
-        return is_running(self.port, tls="enable_thrift_ssl" in switched_on)
+        return self._is_running(_unverified_context() if "enable_thrift_ssl" in switched_on else None)
+
+    def _is_running(self, tls: ssl.SSLContext | None) -> bool:
+        """Whether the cluster counts this node as running. Until then it is given no regions."""
+        # Imported late: every run of pytest loads this module, for the plugin.
+        from iotpool.cluster.discovery import short_result
+        from iotpool.protocol.address import Address
+        from iotpool.protocol.connection import Connection, Login
+
+        try:
+            with closing(Connection.open(Address(HOST, self.port), tls=tls, timeout=10)) as connection:
+                connection.log_in(Login("root", "root", "UTC"), table_model=False, database=None)
+                nodes = short_result(connection, "SHOW DATANODES", "RpcPort", "Status")
+        except AuthError:
+            return True  # the password was changed; a node that checks it is at least serving
+        except Error:
+            return False
+        return any(int(port) == self.port and status != "Unknown" for port, status in nodes)
+
+
+def _unverified_context() -> ssl.SSLContext:
+    """For our own process on loopback, to which we send only the default password."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context

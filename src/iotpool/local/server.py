@@ -99,7 +99,7 @@ class LocalServer:
             for node in self.nodes:
                 node.spawn()
             for node in self.nodes:
-                node.wait_until_ready()
+                node.wait_until_ready(*self._config_nodes)
             self._layout.was_ready = True
             self._locked.write_layout(self._layout)
         except BaseException:
@@ -156,14 +156,14 @@ class LocalServer:
 
     def _make_nodes(self, folder: Folder) -> None:
         java = find_java()
-        layout = self._layout = self._settle_layout(folder)
+        layout = self._layout = self._choose_layout(folder)
         defaults = {
             "disk_space_warning_threshold": 0.001,  # the default makes a disk with 5% free read-only
             "data_replication_factor": min(2, len(layout.data_nodes)),
             "schema_replication_factor": 3 if len(layout.data_nodes) >= 3 else 1,
         }
         settings: dict[str, object] = {
-            **({} if layout.was_ready else defaults),  # the folder remembers what took their place
+            **({} if layout.was_ready else defaults),  # later starts keep the folder's settings
             **self._settings,
             **dict.fromkeys(_ADDRESSES, HOST),
             **dict.fromkeys(_SEEDS, f"{HOST}:{layout.config_node['cn_internal_port']}"),
@@ -185,7 +185,7 @@ class LocalServer:
             for path, ports in zip(data_folders, layout.data_nodes, strict=True)
         ]
 
-    def _settle_layout(self, folder: Folder) -> Layout:
+    def _choose_layout(self, folder: Folder) -> Layout:
         layout = folder.read_layout() or Layout(
             self._version or DEFAULT_VERSION,
             {name: free_port() for name in ConfigNode.PORTS},
