@@ -11,7 +11,7 @@ import click
 
 # Name: (module that exports ``command``, line in ``iotpool --help``).
 _SUBCOMMANDS = {
-    "import": ("import_", "Load CSV, Parquet, Arrow, JSON Lines or Excel files."),
+    "import": ("import_", "Load files, or keep a folder in step."),
     "query": ("query", "Run SQL, and print or save the result."),
     "server": ("server", "Run a local IoTDB server in a folder."),
 }

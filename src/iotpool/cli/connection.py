@@ -2,6 +2,7 @@
 
 import functools
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
@@ -26,6 +27,7 @@ class Exit(IntEnum):
     REJECTED = 1
     USAGE = 2
     SERVER = 3
+    CRASHED = 4
     INTERRUPTED = 130
 
 
@@ -49,14 +51,19 @@ def exit_statuses() -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         raise Failure(_describe(interrupt) or "interrupted", Exit.INTERRUPTED) from interrupt
-    except BrokenPipeError:
-        raise  # click ends quietly when the reader of our output has gone.
+    except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
+        raise  # click deals with these, and ends quietly when the reader of our output has gone.
+    except MemoryError as error:
+        advice = "out of memory; give the command more, or less input at a time"
+        raise Failure("\n".join([advice, *getattr(error, "__notes__", ())]), Exit.USAGE) from error
     except DataError as error:
         raise Failure(_describe(error), Exit.USAGE) from error
     except Error as error:
         raise Failure(_describe(error), Exit.SERVER) from error
     except (ImportError, OSError, ValueError) as error:
         raise Failure(_describe(error), Exit.USAGE) from error
+    except Exception as error:  # Python would exit with 1, which tells scripts that the rest is stored.
+        raise Failure(f"iotpool itself failed:\n{traceback.format_exc()}", Exit.CRASHED) from error
 
 
 def _describe(error: BaseException) -> str:
