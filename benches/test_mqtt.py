@@ -1,7 +1,8 @@
-"""Publishing at QoS 1 to Mosquitto, beside one paho client with its defaults that does not wait."""
+"""Publishing at QoS 1 to Mosquitto, beside a bare paho client with as many messages in flight."""
 
 import json
 import math
+import socket
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -15,7 +16,8 @@ from tests.support.brokers import Mosquitto, Subscriber, rows_in
 from tests.support.pools import eventually
 from tests.support.proxy import ProxyProcess
 
-PAHO = "paho"
+PAHO, ONE = "paho", "MqttPool, one client"
+IN_FLIGHT = 256
 END = "end"
 TOPICS = [f"plant/line{number}" for number in range(16)]
 
@@ -44,8 +46,8 @@ def read_back(broker, summarise, expected):
     )
 
 
-def through_pool(run, url, messages):
-    with MqttPool(url) as pool, run.timed():
+def through_pool(run, url, messages, **options):
+    with MqttPool(url, max_in_flight=IN_FLIGHT, **options) as pool, run.timed():
         for topic, payload in messages:
             pool.publish(topic, payload)
         pool.flush()
@@ -54,19 +56,25 @@ def through_pool(run, url, messages):
 def through_paho(run, url, messages):
     host, port = url.rsplit(":", 1)
     client, connected = Client(CallbackAPIVersion.VERSION2), threading.Event()
+    # paho's own limit walks all messages in flight at each acknowledgement, so a semaphore is quicker.
+    client.max_inflight_messages, window = 0, threading.Semaphore(IN_FLIGHT)
     client.on_connect = lambda *_: connected.set()
+    client.on_publish = lambda *_: window.release()
     client.connect(host, int(port))
+    client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     client.loop_start()
     assert connected.wait(20)
     with run.timed():
-        for sent in [client.publish(topic, payload, qos=1) for topic, payload in messages]:
-            sent.wait_for_publish()
+        for topic, payload in messages:
+            window.acquire()
+            last = client.publish(topic, payload, qos=1)
+        last.wait_for_publish()
     client.disconnect()
     client.loop_stop()
 
 
-@pytest.mark.parametrize(("delay", "count", "goal"), [(36, 1500, 10), (0, 10_000, 0.8)])
-def test_messages(bench, broker, delay, count, goal):
+@pytest.mark.parametrize(("delay", "count"), [(36, 5000), (0, 10_000)])
+def test_messages(bench, broker, delay, count):
     count = sized(count, 64)
     messages = [(TOPICS[number % 16], b"%0100d" % number) for number in range(count)]
 
@@ -75,18 +83,18 @@ def test_messages(bench, broker, delay, count, goal):
     def summarise(payloads):
         return len(payloads), sum(map(int, payloads))
 
-    def way(publish):
+    def way(publish, **options):
         def turn(run):
             with read_back(broker, summarise, expected):
-                publish(run, route.url, messages)
+                publish(run, route.url, messages, **options)
 
         return turn
 
     title = f"MQTT messages of 100 bytes on 16 topics, {f'{delay} ms round trip' if delay else 'loopback'}"
     with ProxyProcess(broker.url, round_trip=delay / 1000) if delay else nullcontext(broker) as route:
-        ways = {"MqttPool": way(through_pool), PAHO: way(through_paho)}
+        ways = {"MqttPool": way(through_pool), ONE: way(through_pool, max_size=1), PAHO: way(through_paho)}
         timings = bench.compare(title, ways, count=count, unit="message", warm_up=False)
-    bench.goal(f"{title}: times paho", timings["MqttPool"].rate / timings[PAHO].rate, at_least=goal)
+    bench.goal(f"{title}: one client, times paho", timings[ONE].rate / timings[PAHO].rate, at_least=0.8)
 
 
 @pytest.mark.parametrize("digits", ["two decimals", "full precision"])

@@ -1,4 +1,7 @@
+import errno
 import signal
+import socket
+import threading
 import time
 from collections import Counter
 
@@ -126,6 +129,68 @@ def test_a_backlog_on_a_slow_line_is_not_taken_for_silence(line):
         for _ in range(50):
             pool.publish("t", bytes(4000))
     assert pool.stats().resent == 0
+
+
+def test_a_stalled_message_cannot_arrive_after_a_newer_one(broker, line):
+    with MqttPool(line.url, keepalive=1) as pool:
+        stalled = line.requests.stall_after(0)
+        pool.publish("state", b"old", retain=True)
+        assert stalled.wait(20)
+        time.sleep(0.1)
+        # The broker hears no pings either. This keeps it from ending the connection by itself.
+        broker.process.send_signal(signal.SIGSTOP)
+        eventually(lambda: not pool.stats().in_flight)
+        broker.process.send_signal(signal.SIGCONT)
+        pool.publish("state", b"new", retain=True).result(30)
+        line.resume()
+        time.sleep(0.3)
+    with Subscriber(broker) as subscriber:
+        assert subscriber.wait_for(1) == {"state": [b"new"]}
+
+
+def test_a_broker_that_wants_no_keepalive_is_not_dropped():
+    def serve(listener):
+        with listener.accept()[0] as client:
+            client.recv(1000)
+            client.sendall(bytes([0x20, 6, 0, 0, 3, 0x13, 0, 0]))  # CONNACK with a Server Keep Alive of 0
+            while client.recv(2) == b"\xc0\0":
+                time.sleep(0.1)
+                client.sendall(b"\xd0\0")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        in_thread(serve, listener)
+        with MqttPool(f"127.0.0.1:{listener.getsockname()[1]}", protocol=5, keepalive=2) as pool:
+            time.sleep(1.3)
+            assert (pool.stats().size, pool.stats().discarded) == (1, 0)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_futures_complete_although_the_thread_meets_an_exception(broker, monkeypatch, passes):
+    def run_out():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with MqttPool(broker.url, min_size=0, publish_timeout=20 if passes else 0.2) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "socketpair", run_out)
+            future = pool.publish("t", b"")
+            if passes:
+                time.sleep(0.1)
+            else:
+                assert "Too many open files" in str(future.exception(20))
+        assert (future.exception(20) is None) == passes
+
+
+def test_it_publishes_on_at_the_limit_of_threads(line, monkeypatch):
+    def refuse(thread):
+        if thread.name.startswith("iotpool"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    start = threading.Thread.start
+    with MqttPool(line.url) as pool:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        line.requests.cut_after(3)
+        assert pool.publish("t", b"").result(20) is None
 
 
 def test_a_broken_idle_client_is_replaced_without_a_borrower(line):

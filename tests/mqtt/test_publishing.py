@@ -253,7 +253,7 @@ def test_limits_that_the_broker_announces_are_kept(tmp_path):
         pool.publish("t", bytes(989)).result(20)
         assert pool.stats().created == 1
         with pool.lease() as client:
-            assert client._client.connection._paho.keepalive == 10
+            assert client._client.connection._keepalive == 10
 
 
 def test_bad_messages_are_refused_at_once(broker):

@@ -1,35 +1,34 @@
-"""One MQTT connection. paho speaks the protocol into memory, and we move the bytes in bulk.
+"""One MQTT connection. paho encodes and decodes the packets, and this module moves them.
 
-Left to itself paho makes four system calls a message, and beside a busy Python thread each may wait 5 ms
-for the GIL. It never reconnects here: a broken connection is replaced through the pool.
+paho gets buffers in place of a socket, for three reasons. It takes an MQTT 5 broker's refusal of a QoS 2
+message for success. It has no way to send a ping on demand, which is how a QoS 0 message is confirmed. And
+it makes four system calls a message, each of which may wait 5 ms for the GIL beside a busy thread.
 """
 
 import io
 import secrets
+import socket
 import ssl
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
 from paho.mqtt.client import Client
-from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
+from paho.mqtt.enums import CallbackAPIVersion, MessageType, MQTTErrorCode, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from iotpool.errors import AuthError, ConnectError, DataError, Error, ServerError
 from iotpool.mqtt.outbox import Message, Outcomes
-from iotpool.pool.network import open_socket
+from iotpool.pool.network import closed_on_error, prepare_socket
 
 LARGEST_PACKET = 268_435_455
 PACKET_OVERHEAD = 10  # fixed header, topic length, packet id and empty properties
 _CHUNK = 256 << 10
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_SUCCESS = ReasonCode(PacketTypes.PUBACK)
-_NO_PROPERTIES = Properties(PacketTypes.PUBACK)  # type: ignore[no-untyped-call]
-_REFUSED = 0x80
+_PING = bytes([MessageType.PINGREQ, 0])
+_REFUSED = 0x80  # and every higher reason code
 _LOGIN_CODES = {0x86, 0x87, 0x8A, 0x8C}  # bad password, not authorized, banned, bad method
 # MQTT 3.1.1 cannot announce a limit, and Mosquitto acknowledges and drops QoS 2 messages beyond this one.
 _SAFE_QOS_2_WINDOW = 20
@@ -52,12 +51,22 @@ class Broker:
     max_message_size: int
 
 
-class _Buffers:
-    """What paho takes for its socket."""
+class _Transport(ssl.SSLContext):
+    """What stands between paho and its socket.
 
-    def __init__(self) -> None:
-        self.incoming = io.BytesIO()
-        self.outgoing = bytearray()
+    `tls_set_context` is paho's one public hook for replacing the socket, so this is a TLS context whose
+    wrapped socket is itself: two buffers. The real socket, with real TLS if that is wanted, is `socket`.
+    """
+
+    broker: Broker
+    socket: socket.socket
+    incoming: io.BytesIO
+    outgoing: bytearray
+
+    def wrap_socket(self, sock: Any, *_: Any, **__: Any) -> Any:
+        self.socket = prepare_socket(sock, self.broker.host, self.broker.tls)
+        self.incoming, self.outgoing = io.BytesIO(), bytearray()
+        return self
 
     def recv(self, size: int) -> bytes:
         if data := self.incoming.read(size):
@@ -68,132 +77,108 @@ class _Buffers:
         self.outgoing += data
         return len(data)
 
-    def setblocking(self, _: bool) -> None:
+    def _ignore(self, *_: object) -> None:
         pass
 
-    def close(self) -> None:
-        pass
-
-
-class _Paho(Client):
-    """Adds what paho has no public hook for."""
-
-    def __init__(self, broker: Broker) -> None:
-        client_id = broker.client_id_prefix + secrets.token_hex(8)
-        super().__init__(
-            CallbackAPIVersion.VERSION2, client_id, protocol=broker.protocol, reconnect_on_failure=False
-        )
-        self.name = client_id
-        self.buffers = _Buffers()
-        self.pings = self.pongs = 0
-
-    def _create_socket(self) -> Any:
-        return self.buffers
-
-    def _send_pingreq(self) -> MQTTErrorCode:
-        self.pings += 1
-        return super()._send_pingreq()
-
-    def _handle_pingresp(self) -> MQTTErrorCode:
-        self.pongs += 1
-        return super()._handle_pingresp()
-
-    def _handle_pubackcomp(self, cmd: Literal["PUBACK", "PUBCOMP"]) -> MQTTErrorCode:
-        # For a bare acknowledgement paho builds empty properties, at a third of the cost of a message.
-        packet = self._in_packet["packet"]
-        if len(packet) == 2 and (mid := int.from_bytes(packet)) in self._out_messages:
-            return self._do_on_publish(mid, _SUCCESS, _NO_PROPERTIES)
-        return super()._handle_pubackcomp(cmd)
-
-    def _handle_pubrec(self) -> MQTTErrorCode:
-        # paho ignores a refusal here, goes on with the handshake, and reports success.
-        packet = self._in_packet["packet"]
-        mid = int.from_bytes(packet[:2])
-        if len(packet) > 2 and packet[2] >= _REFUSED and mid in self._out_messages:
-            reason = ReasonCode(PacketTypes.PUBREC, identifier=packet[2])
-            return self._do_on_publish(mid, reason, _NO_PROPERTIES)
-        return super()._handle_pubrec()
+    do_handshake = settimeout = setblocking = close = _ignore
 
 
 class Connection:
-    """Connects in the constructor. After that it never blocks, and belongs to the dispatcher's thread.
+    """A logged-in client. Only the constructor blocks; after that it belongs to the dispatcher's thread.
 
     A message is in flight until the broker is known to have it: by its acknowledgement, or for QoS 0 by
-    the answer to a later ping. Then it goes to `landed`. What its future should say goes to `outcomes`.
+    the answer to a later ping. Then it goes to `confirmed`. What its future should say goes to `outcomes`.
+    It never reconnects: the pool replaces a broken one.
     """
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, client_id: str | None = None) -> None:
+        self.broker = broker
+        self.client_id = client_id or broker.client_id_prefix + secrets.token_hex(8)
         self.outcomes: Outcomes = []
-        self.landed: list[Message] = []
+        self.confirmed: list[Message] = []
         self.in_flight = 0
-        self.progress_at = monotonic()
-        self._unacknowledged: dict[int, Message] = {}
-        self._unwritten: list[Message] = []
-        self._unconfirmed: deque[tuple[int, Message]] = deque()  # with the ping that will confirm each
+        self.progress_at = self._heard_at = self._pinged_at = monotonic()
+        self._unacknowledged: dict[int, Message] = {}  # by packet id
+        self._unwritten: list[Message] = []  # of QoS 0
+        self._unconfirmed: deque[tuple[int, Message]] = (
+            deque()
+        )  # of QoS 0, with the ping that will confirm it
+        self._pings = self._pongs = 0
         self._sending = b""
-        self._verdict: tuple[ReasonCode, Any] | None = None
-        self._farewell = "the broker closed the connection"
-        self._paho = paho = _Paho(broker)
-        self.client_id = paho.name
-        paho.max_inflight_messages = 0  # we keep the window ourselves
-        paho.on_connect, paho.on_publish, paho.on_disconnect = (
-            self._on_connect,
-            self._on_publish,
-            self._on_disconnect,
-        )
-        if broker.username is not None:
-            paho.username_pw_set(broker.username, broker.password)
-        self.socket = open_socket(broker.host, broker.port, broker.tls, broker.connect_timeout)
-        try:
-            limits = self._log_in(broker)
-        except BaseException:
-            self.socket.close()
-            raise
-        self.window = min(broker.max_in_flight, getattr(limits, "ReceiveMaximum", broker.max_in_flight))
+        self._received = bytearray()
+        self._connack: tuple[ReasonCode, Any] | None = None
+        self._close_reason = "the broker closed the connection"
+        self._transport = _Transport(ssl.PROTOCOL_TLS_CLIENT)
+        self._transport.broker = broker
+        self._paho = self._make_client()
+        limits = self._log_in()
+        self._window = min(broker.max_in_flight, getattr(limits, "ReceiveMaximum", broker.max_in_flight))
+        is_mqtt_5 = broker.protocol == MQTTProtocolVersion.MQTTv5
+        self._qos_2_window = self._window if is_mqtt_5 else min(self._window, _SAFE_QOS_2_WINDOW)
         self.max_message_size: int = min(
             broker.max_message_size, getattr(limits, "MaximumPacketSize", LARGEST_PACKET)
         )
-        paho._keepalive = getattr(limits, "ServerKeepAlive", broker.keepalive)  # paho 2.1 ignores it
+        # A broker that announces 0 needs no pings, but they still show us a dead connection.
+        self._keepalive: int = getattr(limits, "ServerKeepAlive", 0) or broker.keepalive
         self._max_qos = getattr(limits, "MaximumQoS", 2)
         self._can_retain = getattr(limits, "RetainAvailable", True)
-        self._qos_2_window = (
-            self.window if broker.protocol == MQTTProtocolVersion.MQTTv5 else _SAFE_QOS_2_WINDOW
-        )
 
-    def _log_in(self, broker: Broker) -> Any:
-        deadline = monotonic() + broker.connect_timeout
+    def _make_client(self) -> Client:
+        broker = self.broker
+        paho = Client(
+            CallbackAPIVersion.VERSION2, self.client_id, protocol=broker.protocol, reconnect_on_failure=False
+        )
+        paho.tls_set_context(self._transport)
+        paho.connect_timeout = broker.connect_timeout
+        paho.max_inflight_messages = 0  # `has_room` keeps the window
+        paho.on_connect = self._on_connect
+        paho.on_publish = self._on_publish
+        paho.on_disconnect = self._on_disconnect
+        if broker.username is not None:
+            paho.username_pw_set(broker.username, broker.password)
+        return paho
+
+    def _log_in(self) -> Any:
+        """Returns the limits that the broker announces."""
+        broker = self.broker
+        place = f"the MQTT broker at {broker.host}:{broker.port}"
         try:
             self._paho.connect(broker.host, broker.port, broker.keepalive)
-            self.write()
-            while self._verdict is None:
-                self.socket.settimeout(max(deadline - monotonic(), 1e-6))
-                self.read()
+            self.socket = self._transport.socket
+            deadline = monotonic() + broker.connect_timeout
+            with closed_on_error(self.socket):
+                self.write()
+                while self._connack is None:
+                    self.socket.settimeout(max(deadline - monotonic(), 1e-6))
+                    self.read()
         except OSError as error:
-            if self._verdict is None or not self._verdict[0].is_failure:
-                raise ConnectError(f"no MQTT connection to {broker.host}:{broker.port}: {error}") from error
-        reason, limits = self._verdict
+            if self._connack is None or not self._connack[0].is_failure:
+                raise ConnectError(f"cannot connect to {place}: {error}") from error
+        reason, limits = self._connack
         if reason.is_failure:
-            text = f"the broker at {broker.host}:{broker.port} refused the connection: {reason}"
+            self.socket.close()
+            text = f"{place} refused the connection: {reason}"
             raise AuthError(text, code=reason.value) if reason.value in _LOGIN_CODES else ConnectError(text)
         self.socket.setblocking(False)
         return limits
 
     @property
     def wants_to_write(self) -> bool:
-        return bool(self._sending or self._paho.buffers.outgoing)
+        return bool(self._sending or self._transport.outgoing)
 
     def has_room(self, qos: int) -> bool:
-        if len(self._paho.buffers.outgoing) >= _CHUNK:
+        if len(self._transport.outgoing) >= _CHUNK:
             return False
-        window = self.window if qos < 2 else min(self.window, self._qos_2_window)
-        return qos == 0 or len(self._unacknowledged) < window
+        return qos == 0 or len(self._unacknowledged) < (self._window if qos == 1 else self._qos_2_window)
 
     def refusal(self, message: Message) -> Error | None:
-        """Why the broker has said that it would hang up on this message."""
+        """The error for a message beyond the limits that the broker announced, on which it would hang up."""
         if message.qos > self._max_qos:
-            return ServerError(f"the broker takes no QoS above {self._max_qos}", code=0x9B)
+            return ServerError(
+                f"the broker takes no QoS above {self._max_qos}; publish with a lower qos", code=0x9B
+            )
         if message.retain and not self._can_retain:
-            return ServerError("the broker does not retain messages", code=0x9A)
+            return ServerError("the broker does not retain messages; publish without retain", code=0x9A)
         if len(message.payload) + len(message.topic.encode()) + PACKET_OVERHEAD > self.max_message_size:
             return DataError(f"the message exceeds the broker's limit of {self.max_message_size} bytes")
         return None
@@ -204,25 +189,24 @@ class Connection:
         self.in_flight += 1
         paho = self._paho
         if not message.qos:
-            paho.on_publish = None  # it takes our buffer for the wire, and would report the message written
+            paho.on_publish = None  # It would report the message as written once it is in the buffer.
             paho.publish(message.topic, message.payload, 0, message.retain)
             paho.on_publish = self._on_publish
             self._unwritten.append(message)
             return
         while True:
             sent = paho.publish(message.topic, message.payload, message.qos, message.retain)
-            if sent.rc != MQTTErrorCode.MQTT_ERR_QUEUE_SIZE:  # or else that packet id is still taken
+            if sent.rc != MQTTErrorCode.MQTT_ERR_QUEUE_SIZE:  # which means that the packet id is still taken
                 self._unacknowledged[sent.mid] = message
                 return
 
     def write(self) -> None:
         """Send as much as the socket takes."""
-        paho = self._paho
-        if self._unconfirmed and paho.pings <= paho.pongs:
-            paho._send_pingreq()
-        if paho.want_write():
-            paho.loop_write()
-        outgoing = paho.buffers.outgoing
+        if self._paho.want_write():
+            self._paho.loop_write()
+        if self._unconfirmed and self._pings == self._pongs:
+            self._ping()
+        outgoing = self._transport.outgoing
         with suppress(*_WOULD_BLOCK):
             while self._sending or outgoing:
                 if not self._sending:  # TLS wants the same bytes again after a partial write
@@ -232,7 +216,7 @@ class Connection:
         if self._unwritten and not self.wants_to_write:
             written, self._unwritten = self._unwritten, []
             self.outcomes += [(message, None) for message in written]
-            self._unconfirmed += [(paho.pings + 1, message) for message in written]
+            self._unconfirmed += [(self._pings + 1, message) for message in written]
             self.write()
 
     def read(self) -> None:
@@ -241,21 +225,48 @@ class Connection:
         except _WOULD_BLOCK:
             return
         if not data:
-            raise ConnectionError(self._farewell)
-        paho = self._paho
-        paho.buffers.incoming = incoming = io.BytesIO(data)
-        while incoming.tell() < len(data):
-            self._require(paho.loop_read())
-        while self._unconfirmed and self._unconfirmed[0][0] <= paho.pongs:
-            self._land(self._unconfirmed.popleft()[1])
+            raise ConnectionError(self._close_reason)
+        self._heard_at = monotonic()
+        self._received += data
+        packets = self._take_packets()
+        self._transport.incoming = incoming = io.BytesIO(packets)
+        while incoming.tell() < len(packets):
+            if self._paho.loop_read() or self._paho.socket() is None:
+                raise ConnectionError(self._close_reason)
+        while self._unconfirmed and self._unconfirmed[0][0] <= self._pongs:
+            self._confirm(self._unconfirmed.popleft()[1])
+
+    def _take_packets(self) -> bytearray:
+        """The whole packets received so far, for paho, with the two kinds that it mishandles seen to."""
+        received, start = self._received, 0
+        while bounds := _body_bounds(received, start):
+            body, end = bounds
+            if received[start] == MessageType.PINGRESP:
+                self._pongs += 1
+            elif received[start] == MessageType.PUBREC and end > body + 2 and received[body + 2] >= _REFUSED:
+                # This ends the exchange, as a refusing PUBACK does. They differ in nothing but their type.
+                received[start] = MessageType.PUBACK
+            start = end
+        packets, self._received = received[:start], received[start:]
+        return packets
 
     def keep_alive(self) -> None:
+        """Pings in time for the broker, and raises if that has gone silent."""
+        now = monotonic()
         # On a slow line a ping queues behind the messages, whose acknowledgements are proof enough.
-        if monotonic() - self.progress_at > self._paho.keepalive / 2:
-            self._require(self._paho.loop_misc())
+        if self._pings > self._pongs:
+            if now - max(self._pinged_at, self._heard_at) > 1.5 * self._keepalive:
+                raise TimeoutError(f"the broker has not answered for {now - self._heard_at:.0f} s")
+        elif now - self._pinged_at > self._keepalive / 2:
+            self._ping()
+
+    def _ping(self) -> None:
+        self._transport.outgoing += _PING
+        self._pings += 1
+        self._pinged_at = monotonic()
 
     def close(self) -> list[Message]:
-        """Returns what was in flight, oldest first."""
+        """Disconnects. Returns what was in flight, oldest first."""
         with suppress(OSError):
             self._paho.disconnect()
             self.write()
@@ -264,20 +275,16 @@ class Connection:
         self.in_flight = 0
         return sorted(lost, key=lambda message: message.number)
 
-    def _require(self, code: MQTTErrorCode) -> None:
-        if code or self._paho.socket() is None:
-            raise ConnectionError(self._farewell)
-
-    def _land(self, message: Message) -> None:
+    def _confirm(self, message: Message) -> None:
         self.in_flight -= 1
         self.progress_at = monotonic()
-        self.landed.append(message)
+        self.confirmed.append(message)
 
     def _on_connect(self, _: Client, __: Any, ___: Any, reason: ReasonCode, limits: Any) -> None:
-        self._verdict = reason, limits
+        self._connack = reason, limits
 
     def _on_disconnect(self, _: Client, __: Any, ___: Any, reason: ReasonCode, ____: Any) -> None:
-        self._farewell = f"the connection ended: {reason}"
+        self._close_reason = f"the connection ended: {reason}"
 
     def _on_publish(self, _: Client, __: Any, mid: int, reason: ReasonCode, ___: Any) -> None:
         message = self._unacknowledged.pop(mid)
@@ -286,4 +293,17 @@ class Connection:
             kind = AuthError if reason.value in _LOGIN_CODES else ServerError
             error = kind(f"the broker refused a message on {message.topic!r}: {reason}", code=reason.value)
         self.outcomes.append((message, error))
-        self._land(message)
+        self._confirm(message)
+
+
+def _body_bounds(data: bytearray, start: int) -> tuple[int, int] | None:
+    """Where the body of the packet at `start` begins and ends, or None if it is not all there yet."""
+    length = 0
+    for index, byte in enumerate(data[start + 1 : start + 5]):  # seven bits a byte, the lowest first
+        length |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            body = start + 2 + index
+            return (body, body + length) if body + length <= len(data) else None
+    if len(data) >= start + 5:
+        raise ConnectionError("the reply is not MQTT")
+    return None

@@ -1,17 +1,18 @@
-"""Every message that has been accepted and has no outcome yet, within a bound."""
+"""The messages that a pool has accepted and that have no outcome yet, and their futures."""
 
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
+from dataclasses import dataclass
 from itertools import takewhile
 from queue import Empty, SimpleQueue
 from time import monotonic
 
 from iotpool._core.pool.locking import synchronized
 from iotpool.errors import DataError, PoolClosed, PoolTimeout, WriteError
-from iotpool.mqtt.receipt import Receipt
 from iotpool.mqtt.records import Row, RowBatch
 from iotpool.pool.process import log
 
@@ -19,43 +20,52 @@ MOST_PENDING_BYTES = 64 << 20
 BATCH_BYTES = 64 << 10  # larger messages are no faster, and take longer to send again
 
 
-class Message:
-    __slots__ = (
-        "batch",
-        "client",
-        "deadline",
-        "is_settled",
-        "losses",
-        "number",
-        "owner",
-        "payload",
-        "qos",
-        "receipts",
-        "retain",
-        "size",
-        "topic",
-        "was_sent",
-    )
-    number: int
-    deadline: float
+class PublishFuture(Future[None]):
+    """The future of one message or row. It cannot be cancelled, and notes when its error is looked at."""
 
-    def __init__(self, topic: str, payload: bytes, qos: int, retain: bool, owner: object) -> None:
-        self.topic, self.payload, self.qos, self.retain = topic, payload, qos, retain
-        self.owner = owner  # a pool must outlive its messages
-        self.size = len(payload)
-        self.receipts: list[Receipt] = []
-        self.client: object = None  # the leased client that it was published on
-        self.batch: RowBatch | None = None
-        self.losses = 0  # connections that broke while it was in flight
-        self.was_sent = self.is_settled = False
+    unseen: list[None] | None = None  # `Outbox._unseen`, from its failure until somebody looks
+
+    def cancel(self) -> bool:
+        return False
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if error is not None and (unseen := vars(self).pop("unseen", None)):  # pop() is atomic
+            unseen.pop()
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+
+@dataclass(slots=True, eq=False)
+class Message:
+    """One MQTT message, with a future for its `publish` or for each of its rows."""
+
+    topic: str
+    payload: bytes
+    qos: int
+    retain: bool
+    owner: object  # the pool, which must outlive its messages
+    futures: list[PublishFuture]
+    client: object = None  # the leased client that it was published on
+    batch: RowBatch | None = None  # its rows, while more may join
+    size: int = 0
+    number: int = 0
+    deadline: float = 0
+    losses: int = 0  # connections that broke while it was in flight
+    was_sent: bool = False
+    is_done: bool = False
 
 
 Outcomes = list[tuple[Message, BaseException | None]]
 
 
 class Outbox:
-    """Producers add to it, and the dispatcher's thread settles what it takes from `arrivals`.
+    """A bounded set of pending messages.
 
+    Producers add to it. The dispatcher's thread takes messages from `arrivals`, and completes them.
     The counts are of futures: one for each `publish` or `publish_record`.
     """
 
@@ -77,17 +87,15 @@ class Outbox:
         self._unseen: list[None] = []  # an item for each failure that nobody has looked at
         self._last_error: BaseException | None = None
         self._lock = threading.RLock()
-        self._bells: list[SimpleQueue[None]] = []
+        self._waiters: list[SimpleQueue[None]] = []
 
     # For producers
 
-    def add(self, message: Message) -> Receipt:
-        message.receipts.append(receipt := Receipt(self._lock))
+    def add(self, message: Message) -> None:
         self._wait_for_room(self._has_room if message.client is None else self._has_room_for_leased)
         self._admit(message)
-        return receipt
 
-    def add_row(self, topic: str, row: Row, limit: int, can_share: bool, owner: object) -> Receipt:
+    def add_row(self, topic: str, row: Row, limit: int, can_share: bool, owner: object) -> PublishFuture:
         """Put the row into the topic's waiting message, or into a new one of at most `limit` bytes."""
         self._wait_for_room(self._has_room)
         return self._admit_row(topic, row, limit, can_share, owner)
@@ -99,7 +107,7 @@ class Outbox:
         # Every message fails by its deadline; the margin only matters if a callback is stuck.
         seconds = self.publish_timeout + 5 if timeout is None else timeout
         self._wait(lambda: next(iter(self._messages), last + 1) > last, seconds)
-        late, failed = self._tally(awaited)
+        late, failed = self._count_unacknowledged(awaited)
         if late or failed:
             parts = [f"{late} still pending"] if late else []
             parts += [f"{failed} failed, the last because {self._last_error}"] if failed else []
@@ -115,7 +123,7 @@ class Outbox:
         """Accept no more. False if it was closed already."""
         was_closed, self.is_closed = self.is_closed, True
         self._open = {}
-        self._ring_bells()
+        self._wake_waiters()
         return not was_closed
 
     @synchronized
@@ -123,14 +131,14 @@ class Outbox:
         return list(self._messages.values()), self._last_number
 
     @synchronized
-    def _tally(self, awaited: list[Message]) -> tuple[int, int]:
+    def _count_unacknowledged(self, awaited: list[Message]) -> tuple[int, int]:
         """How many are late, and how many failed. After this every failure counts as seen."""
         late = failed = 0
         for message in awaited:
-            if not message.receipts[-1].done():
-                late += len(message.receipts)
-            elif message.receipts[0].exception():
-                failed += sum(receipt.exception() is not None for receipt in message.receipts)
+            if not message.futures[-1].done():
+                late += len(message.futures)
+            elif message.futures[0].exception():
+                failed += sum(future.exception() is not None for future in message.futures)
         unseen, self._unseen = self._unseen, []
         return late, failed + len(unseen)
 
@@ -139,8 +147,8 @@ class Outbox:
         is_stuck = not has_room() and threading.get_ident() != self.dispatcher_id
         if is_stuck and not self._wait(has_room, self.wait_timeout):
             raise PoolTimeout(
-                f"no room within {self.wait_timeout:g} s: {self.pending} messages of {self._bytes} bytes"
-                " await acknowledgement; this one was not accepted"
+                f"the message was not accepted: after {self.wait_timeout:g} s, {self.pending} messages of"
+                f" {self._bytes} bytes still await the broker; publish it later, or raise max_pending"
             )
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -158,13 +166,13 @@ class Outbox:
     def _check_or_listen(self, condition: Callable[[], bool], wakeup: SimpleQueue[None] | None) -> bool:
         holds = condition()
         if not holds and wakeup is not None:
-            self._bells.append(wakeup)
+            self._waiters.append(wakeup)
         return holds
 
-    def _ring_bells(self) -> None:
-        for wakeup in self._bells:
+    def _wake_waiters(self) -> None:
+        for wakeup in self._waiters:
             wakeup.put(None)
-        self._bells = []
+        self._waiters = []
 
     def _has_room(self) -> bool:
         return (self.pending < self.max_pending and self._bytes < MOST_PENDING_BYTES) or self.is_closed
@@ -174,25 +182,23 @@ class Outbox:
         return (self._leased < self.max_pending and self._leased_bytes < MOST_PENDING_BYTES) or self.is_closed
 
     @synchronized
-    def _admit_row(self, topic: str, row: Row, limit: int, can_share: bool, owner: object) -> Receipt:
-        receipt = Receipt(self._lock)
+    def _admit_row(self, topic: str, row: Row, limit: int, can_share: bool, owner: object) -> PublishFuture:
+        future = PublishFuture()
         message = self._open.get(topic)
         if message and message.batch and (growth := message.batch.add(row, min(limit, BATCH_BYTES))):
             message.size += growth
             self._bytes += growth
             self.pending += 1
-            message.receipts.append(receipt)
-            return receipt
-        message = Message(topic, b"", 1, False, owner)
-        message.receipts.append(receipt)
-        message.batch = RowBatch()
-        message.size = message.batch.add(row, limit)
+            message.futures.append(future)
+            return future
+        message = Message(topic, b"", 1, False, owner, [future], batch=(batch := RowBatch()))
+        message.size = batch.add(row, limit)
         if not message.size:
             raise DataError(f"the record is larger than the {limit} bytes that a message can carry")
         self._admit(message)
         if can_share:
             self._open[topic] = message
-        return receipt
+        return future
 
     @synchronized
     def _admit(self, message: Message) -> None:
@@ -230,47 +236,45 @@ class Outbox:
             }
             return list(takewhile(lambda message: message.deadline <= now, self._messages.values()))
 
-    def settle(self, outcomes: Outcomes) -> list[Message]:
+    def complete(self, outcomes: Outcomes) -> list[Message]:
         """Give messages their outcome; the first one counts. Returns them for `forget`."""
-        settled = []
+        done = []
         for message, error in outcomes:
-            if not message.is_settled:
+            if not message.is_done:
                 self.seal(message)
-                message.is_settled = True
-                settled.append(message)
-                self._resolve(message.receipts, error)
-        return settled
+                message.is_done = True
+                done.append(message)
+                self._resolve(message.futures, error)
+        return done
 
-    def forget(self, settled: list[Message]) -> None:
+    def forget(self, done: list[Message]) -> None:
         """Free their room, and wake those who wait for it or for them."""
         with self._lock:
-            for message in settled:
+            for message in done:
                 del self._messages[message.number]
                 self._bytes -= message.size
-                self.pending -= len(message.receipts)
+                self.pending -= len(message.futures)
                 if message.client is not None:
                     self._leased -= 1
                     self._leased_bytes -= message.size
                 message.owner, message.payload = None, b""
-            self._ring_bells()
+            self._wake_waiters()
 
-    def _resolve(self, receipts: list[Receipt], error: BaseException | None) -> None:
-        if error is None:
-            with self._lock:
-                self.acknowledged += len(receipts)
-                receipts = [receipt for receipt in receipts if not receipt._succeed_unwatched()]
-        else:
-            with self._lock:
-                self.failed += len(receipts)
+    def _resolve(self, futures: list[PublishFuture], error: BaseException | None) -> None:
+        with self._lock:
+            if error is None:
+                self.acknowledged += len(futures)
+            else:
+                self.failed += len(futures)
                 self._last_error = error
-                for receipt in receipts:
-                    receipt._unseen = self._unseen
-                    self._unseen.append(None)
-        for receipt in receipts:
+                self._unseen += [None] * len(futures)
+                for future in futures:
+                    future.unseen = self._unseen
+        for future in futures:
             try:
                 if error is None:
-                    receipt.set_result(None)
+                    future.set_result(None)
                 else:
-                    receipt.set_exception(copy(error))
+                    future.set_exception(copy(error))
             except BaseException:  # Future lets a callback's SystemExit through
                 log.exception("a future's callback failed")

@@ -15,12 +15,12 @@ from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError, PoolClosed, WriteError
 from iotpool.mqtt.connection import LARGEST_PACKET, PACKET_OVERHEAD, Broker, Connection
 from iotpool.mqtt.dispatcher import Dispatcher
-from iotpool.mqtt.outbox import Message, Outbox
+from iotpool.mqtt.outbox import Message, Outbox, PublishFuture
 from iotpool.mqtt.records import RowEncoder
 from iotpool.mqtt.routing import Client
 from iotpool.pool import Pool, PoolStats
 from iotpool.pool.network import SslOption, split_address, ssl_context
-from iotpool.pool.options import count, seconds, text
+from iotpool.pool.options import choice, count, seconds, text
 from iotpool.pool.process import at_exit, log
 
 Payload = bytes | bytearray | memoryview | str | int | float | None
@@ -38,7 +38,7 @@ _NOT_IN_TOPICS = re.compile(
 
 @dataclass(frozen=True)
 class MqttStats(PoolStats):
-    """Acknowledged means that the broker has it, not that anything has stored it."""
+    """An `MqttPool`'s statistics. Acknowledged means that the broker has a message, not that it is stored."""
 
     busy: int
     in_flight: int
@@ -49,7 +49,7 @@ class MqttStats(PoolStats):
 
 
 class Publisher:
-    """One client. Given back, it stays busy until all that was published on it has an outcome."""
+    """A borrowed MQTT client. Given back, it stays busy until all that was published on it has an outcome."""
 
     def __init__(self, broker: Broker, dispatcher: Dispatcher, find_pool: "weakref.ref[MqttPool]") -> None:
         self._dispatcher = dispatcher
@@ -59,7 +59,7 @@ class Publisher:
         self.client_id = self._client.connection.client_id
         if pool := find_pool():
             pool._size_limit, pool._knows_limit = self._client.connection.max_message_size, True
-        dispatcher.adopt(self._client)
+        dispatcher.add(self._client)
 
     def publish(self, topic: str, payload: Payload, qos: int = 1, retain: bool = False) -> Future[None]:
         if (pool := self._find_pool()) is None:
@@ -75,14 +75,14 @@ class Publisher:
         return self._dispatcher.when_drained(self._client) if has_published else None
 
     def _close(self) -> None:
-        self._dispatcher.dismiss(self._client)
+        self._dispatcher.remove(self._client)
 
     def _abandon(self) -> None:
         self._client.connection.socket.close()
 
 
 class MqttPool(Pool[Publisher]):
-    """Publishes through as many clients as the load needs, keeping the order within each topic.
+    """A pool of MQTT clients. It uses as many as the load needs, and keeps the order within each topic.
 
     A message is sent again on another client if its own breaks, until `publish_timeout` has passed.
     `precision`, `zone_id` and `time_unit` apply to `publish_record`, which cannot ask the server.
@@ -112,10 +112,7 @@ class MqttPool(Pool[Publisher]):
     ) -> None:
         tls = ssl_context(ssl)
         host, port = split_address(address, 1883 if tls is None else 8883)
-        if str(protocol) not in _PROTOCOLS:
-            raise ValueError(f"protocol must be '3.1.1' or '5', not {protocol!r}")
-        if precision not in ("ms", "us", "ns"):
-            raise ValueError(f"precision must be 'ms', 'us' or 'ns', not {precision!r}")
+        choice("precision", precision, "ms", "us", "ns")
         if password is not None and username is None:
             raise ValueError("a password needs a username")
         size_limit = LARGEST_PACKET if max_message_size is None else max_message_size
@@ -125,7 +122,7 @@ class MqttPool(Pool[Publisher]):
             tls=tls,
             username=None if username is None else text("username", username),
             password=None if password is None else text("password", password),
-            protocol=_PROTOCOLS[str(protocol)],
+            protocol=_PROTOCOLS[choice("protocol", str(protocol), *_PROTOCOLS)],
             client_id_prefix=text("client_id_prefix", client_id_prefix),
             keepalive=count("keepalive", keepalive, 1, 65535),
             connect_timeout=seconds("connect_timeout", connect_timeout, finite=True),
@@ -134,7 +131,9 @@ class MqttPool(Pool[Publisher]):
         )
         self._max_record_size = max_message_size or IOTDB_MESSAGE_SIZE
         self._size_limit = broker.max_message_size
-        self._knows_limit = broker.protocol != MQTTProtocolVersion.MQTTv5  # which tells it on connecting
+        self._knows_limit = (
+            broker.protocol != MQTTProtocolVersion.MQTTv5
+        )  # MQTT 5 announces one on connecting
         self._encoder = RowEncoder(TimeConverter(precision, zone_id, time_unit))
         self._outbox = Outbox(
             count("max_pending", max_pending, 1, 10**9),
@@ -167,9 +166,10 @@ class MqttPool(Pool[Publisher]):
         """Publish a row as IoTDB's JSON at QoS 1, in one message with other rows that are waiting."""
         row = self._encoder.encode(target, record)
         limit = min(self._max_record_size, self._size_limit) - _header_size(topic)
-        receipt = self._outbox.add_row(topic, row, limit, self._knows_limit, self)
+        self._dispatcher.start()
+        future = self._outbox.add_row(topic, row, limit, self._knows_limit, self)
         self._dispatcher.wake()
-        return receipt
+        return future
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait for the messages published so far, by default until their deadlines.
@@ -217,11 +217,11 @@ class MqttPool(Pool[Publisher]):
         data = payload if type(payload) is bytes else _payload_bytes(payload)
         if len(data) + _header_size(topic) > self._size_limit:
             raise DataError(f"the message exceeds the limit of {self._size_limit} bytes")
-        message = Message(topic, data, int(qos), bool(retain), self)
-        message.client = client
-        receipt = self._outbox.add(message)
+        future = PublishFuture()
+        self._dispatcher.start()
+        self._outbox.add(Message(topic, data, int(qos), bool(retain), self, [future], client, size=len(data)))
         self._dispatcher.wake()
-        return receipt
+        return future
 
     def _after_fork(self) -> None:
         super()._after_fork()

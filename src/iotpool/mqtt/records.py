@@ -26,6 +26,8 @@ _INFERRED_TYPES = [
 
 
 class Row(NamedTuple):
+    """An encoded record. `head` is the JSON up to its time, which rows of the same fields share."""
+
     device: str
     head: bytes
     time: bytes
@@ -33,6 +35,8 @@ class Row(NamedTuple):
 
 
 class RowEncoder:
+    """Checks and encodes records."""
+
     def __init__(self, clock: TimeConverter) -> None:
         self._clock = clock
         self._tag_order = TagOrder()

@@ -59,16 +59,20 @@ def closed_on_error(resource: Any) -> Iterator[None]:
 def open_socket(host: str, port: int, context: tls.SSLContext | None, timeout: float) -> socket.socket:
     """Resolve the name afresh and connect. `timeout` stays set on the socket."""
     try:
-        sock = socket.create_connection((host, port), timeout)
-        with closed_on_error(sock):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in KEEPALIVE.items():
-                if hasattr(socket, name):
-                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-            return sock if context is None else context.wrap_socket(sock, server_hostname=host)
+        return prepare_socket(socket.create_connection((host, port), timeout), host, context)
     except OSError as error:
         raise ConnectError(f"cannot connect to {host}:{port}: {error}") from error
+
+
+def prepare_socket(sock: socket.socket, host: str, context: tls.SSLContext | None) -> socket.socket:
+    """Set the TCP options of a connected socket, and start TLS if there is a context."""
+    with closed_on_error(sock):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in KEEPALIVE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return sock if context is None else context.wrap_socket(sock, server_hostname=host)
 
 
 def is_quiet(sock: socket.socket) -> bool:
