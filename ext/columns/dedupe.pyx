@@ -145,24 +145,37 @@ def compare(Column one not None, rows, Column other not None, other_rows):
     return verdicts
 
 
-def shared_moments(Batch one not None, Batch other not None, pairs):
-    """The rows of two batches without repeats that have equal times, within each pair of run numbers."""
-    cdef Py_ssize_t count = 0, run, other_run, at, other_at
+def shared_times(times, bounds, other_times, other_bounds):
+    """The positions at which two int64 arrays have equal times, within each pair of ascending stretches.
+
+    The bounds have a start and a stop for each stretch. Only the first array may repeat a time.
+    """
+    cdef const int64_t[::1] ours = times, theirs = other_times
+    cdef const int64_t[:, ::1] stretches = bounds, other_stretches = other_bounds
+    cdef Py_ssize_t count = 0, pair, at, stop, other_at, other_stop
     cdef int64_t time, other_time
-    cdef Run a, b
-    rows, other_rows = np.empty(one.rows, np.int32), np.empty(one.rows, np.int32)
-    out, other_out = <int32_t*>address(rows), <int32_t*>address(other_rows)
-    for run, other_run in pairs:
-        if not (0 <= run < one.view.run_count and 0 <= other_run < other.view.run_count):
-            raise IndexError("a run number is out of range")
-        a, b = one.view.runs[run], other.view.runs[other_run]
-        at, other_at = a.start, b.start
-        while at < a.stop and other_at < b.stop and count < one.rows:
-            time = one.view.times[row_at(&one.view, at)]
-            other_time = other.view.times[row_at(&other.view, other_at)]
+    if stretches.shape[0] != other_stretches.shape[0] or stretches.shape[1] != 2 or other_stretches.shape[1] != 2:
+        raise ValueError("need a start and a stop for each stretch of each array")
+    positions, other_positions = np.empty(len(times), np.int32), np.empty(len(times), np.int32)
+    out, other_out = <int32_t*>address(positions), <int32_t*>address(other_positions)
+    for pair in range(stretches.shape[0]):
+        at, stop = stretches[pair, 0], stretches[pair, 1]
+        other_at, other_stop = other_stretches[pair, 0], other_stretches[pair, 1]
+        if at < 0 or stop > ours.shape[0] or other_at < 0 or other_stop > theirs.shape[0]:
+            raise IndexError("a stretch is out of range")
+        while at < stop and other_at < other_stop and count < ours.shape[0]:
+            time, other_time = ours[at], theirs[other_at]
             if time == other_time:
-                out[count], other_out[count] = row_at(&one.view, at), row_at(&other.view, other_at)
+                out[count], other_out[count] = at, other_at
                 count += 1
             at += time <= other_time
-            other_at += other_time <= time
-    return rows[:count], other_rows[:count]
+            other_at += other_time < time
+    return positions[:count], other_positions[:count]
+
+
+def constructor_of(Column column not None):
+    """A function and its arguments, which can be pickled, that make an equal column."""
+    if column.null_count == column.length:
+        return Column.nulls, (column.length, column.cells.type)
+    cdef Column copy = take(column, np.arange(column.length, dtype=np.int32))
+    return Column, (copy.cells.type, copy.values, copy.validity, 0, copy.offsets)

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cloudpickle
 import dask
 import dask.dataframe as dd
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 from iotpool import DataError, PoolClosed, RowRecord, SessionPool
 from iotpool.dask import SharedPool, write_dask
+from iotpool.dask import shared as shared_module
 from tests.support.mock_server import wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "import_with_dask.py"
@@ -65,7 +67,7 @@ def test_types_are_settled_over_all_partitions(workers, tree_pool, device):
 @pytest.mark.parametrize(
     ("second", "reason"),
     [
-        ({"time": [5, 1], "v": [5, 2]}, "Between two partitions"),
+        ({"time": [5, 1], "v": [5, 2]}, r"1 \(partition 0, row 0\) and 2 \(partition 1, row 1\)"),
         ({"time": [5, None], "v": [5, 2]}, "In partition 1"),
         ({"time": [5, 6], "v": [0.5, 2.0]}, "In partition 0"),
     ],
@@ -159,6 +161,25 @@ def test_the_password_is_in_no_log_key_or_error(workers, tree_pool, iotdb_server
     shown += [workers.get_worker_logs(), workers.get_scheduler_logs(), capfd.readouterr()]
     assert "Compute Failed" in str(shown)
     assert password not in str(shown)
+
+
+def test_the_password_is_in_no_task_and_leaves_the_workers_at_the_end(workers, iotdb_server):
+    def known():
+        return list(shared_module._passwords.values())
+
+    with (
+        SessionPool(iotdb_server.url, password="Very-secret-77", min_size=0) as pool,
+        SharedPool(pool) as shared,
+    ):
+        assert b"Very-secret" not in cloudpickle.dumps(shared)
+        assert list(workers.run(known).values()) == [["Very-secret-77"]] * 2
+    assert list(workers.run(known).values()) == [[], []]
+
+
+@pytest.mark.slow
+def test_the_scheduler_of_local_processes_gets_the_password_too(tree_pool, device):
+    with dask.config.set(scheduler="processes", num_workers=1):
+        assert write_dask(dd.from_pandas(fleet(10)), tree_pool, device, tags="pump").points == 10
 
 
 def test_what_cannot_travel_is_refused(iotdb_server):

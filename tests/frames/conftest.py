@@ -1,6 +1,6 @@
 import pytest
 
-from iotpool.frame import loader
+from iotpool.frame import write
 from tests.inserts.conftest import odd_place, old_place, place, user
 
 __all__ = ["odd_place", "old_place", "place", "user"]
@@ -10,4 +10,4 @@ __all__ = ["odd_place", "old_place", "place", "user"]
 def piece_size(request, monkeypatch):
     """Makes a frame of some hundred rows count as too large to convert at once."""
     if request.param == "in pieces":
-        monkeypatch.setattr(loader, "PIECE_BYTES", 4000)
+        monkeypatch.setattr(write, "PIECE_BYTES", 4000)

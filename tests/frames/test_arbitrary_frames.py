@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from iotpool import DataError, DataType
-from iotpool.frame import loader
+from iotpool.frame import write
 from tests.support.frames import stored_cells
 from tests.support.servers import fresh_name
 from tests.support.tablets import VALUES
@@ -66,17 +66,15 @@ def cases(draw):
 @given(case=cases(), form=st.sampled_from(list(FORMS)), piece_bytes=st.sampled_from([64, 2**26]))
 def test_what_is_written_reads_back_equal(place, monkeypatch, case, form, piece_bytes):
     table, pivot, values = case
-    monkeypatch.setattr(loader, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(write, "PIECE_BYTES", piece_bytes)
     place.target = fresh_name("t") if place.is_table else f"root.test.{fresh_name('d')}"
     expected, options = dict(values), {"time": "time", "tags": ["site"], "pivot": pivot}
     if any(expected[key] != value for key, value in values):
-        with pytest.raises(DataError, match="another value for the same time"):
+        with pytest.raises(DataError, match="has two values for"):
             place.pool.write_frame(FORMS[form](table), place.target, **options)
         assert not stored_cells(place, ["site"])
         options["duplicates"] = "last"
     report = place.pool.write_frame(FORMS[form](table), place.target, **options)
     assert stored_cells(place, ["site"]) == expected
     assert report.rows == table.num_rows
-    assert (
-        report.points == len(expected) if piece_bytes > 64 else len(expected) <= report.points <= len(values)
-    )
+    assert report.points == len(expected)

@@ -3,7 +3,6 @@ import pickle
 import sys
 import time
 import tracemalloc
-from contextlib import nullcontext
 from functools import partial
 from unittest.mock import Mock
 
@@ -12,11 +11,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from iotpool import AuthError, DataError, Error, OutcomeUnknown, PartialWrite, SessionPool
-from iotpool.frame import Loader, delivery, loader
+from iotpool import AuthError, Error, OutcomeUnknown, PartialWrite, SessionPool
+from iotpool.frame import delivery, write, write_frame
+from iotpool.ingest import load
 from tests.support.mock_server import wait_for
 
 ROWS = 600_000
+SIZES = [(load, "WINDOW_BYTES"), (write, "STREAM_BYTES"), (write, "PIECE_BYTES"), (delivery, "_HELD_BYTES")]
 
 
 def long_frame(rows=ROWS):
@@ -72,10 +73,6 @@ def test_expired_rows_are_reported_and_the_live_ones_stored(table_pool, table):
     with pytest.raises(PartialWrite, match="All other values were stored") as caught:
         table_pool.write_frame(frame, table)
     assert (caught.value.code, caught.value.report.rows, caught.value.report.points) == (607, 1, 1)
-    rejects = []
-    with Loader(table_pool.client, table, on_reject=lambda _, rows, *__: rejects.extend(rows)) as rows:
-        rows.write(frame)
-    assert (sorted(rejects), rows.report.rows, count(table_pool, table)) == ([0, 2], 1, 1)
 
 
 def test_a_user_who_may_only_write_succeeds_but_cannot_be_promised_durability(place, user):
@@ -90,9 +87,7 @@ def test_a_user_who_may_only_write_succeeds_but_cannot_be_promised_durability(pl
         with pytest.raises(AuthError, match="FLUSH"):
             pool.write_frame(frame, place.target, durable=True)
         assert place.read("v") == []
-        with Loader(pool.client, place.target, durable="if_allowed") as rows:
-            rows.write(frame)
-        assert not rows.report.durable
+        assert not write_frame(pool.client, frame, place.target, durable="if_allowed").durable
     assert place.read("v") == [(1, 1), (2, 2)]
 
 
@@ -106,7 +101,7 @@ def test_the_schema_of_a_fleet_costs_one_query(place, caplog):
 
 @pytest.mark.parametrize("kind", ["frame", "stream"])
 def test_extra_memory_is_a_few_batches(tree_pool, device, monkeypatch, kind):
-    for module, name in [(loader, "WINDOW_BYTES"), (loader, "PIECE_BYTES"), (delivery, "_HELD_BYTES")]:
+    for module, name in SIZES:
         monkeypatch.setattr(module, name, 2**19)
     # Unsigned integers must be converted, which a whole frame would pay for with a copy.
     frame = pd.DataFrame(np.ones((200_000, 10), np.uint64)).add_prefix("v").rename_axis("time")
@@ -136,7 +131,7 @@ def test_a_notebook_gets_a_bar_of_its_own(tree_pool, device, monkeypatch):
 )
 def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch, kind, durable):
     if kind != "frame":
-        for module, name in [(loader, "WINDOW_BYTES"), (loader, "PIECE_BYTES"), (delivery, "_HELD_BYTES")]:
+        for module, name in SIZES:
             monkeypatch.setattr(module, name, 40_000)
     frame, crashed = long_frame(20_000), []
 
@@ -162,29 +157,3 @@ def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch
         if durable:
             crash()
         assert wait_for(lambda: count(pool, device) == 20_000)
-
-
-@pytest.mark.parametrize("method", ["tablets", "auto"])
-@pytest.mark.parametrize("takes_rejects", [False, True])
-def test_a_series_that_a_rival_makes_meanwhile_changes_no_value(place, monkeypatch, method, takes_rejects):
-    choose, rejects = delivery.BulkWrite._choose, []
-
-    def before_a_rival(*arguments):
-        chosen = choose(*arguments)
-        with place.other_pool() as other:
-            place.create(other, v="STRING")
-        return chosen
-
-    monkeypatch.setattr(delivery.BulkWrite, "_choose", before_a_rival)
-    options = {"on_reject": lambda _, rows, *__: rejects.extend(rows)} if takes_rejects else {}
-    rows = Loader(place.pool.client, place.target, method=method, **options)
-    with nullcontext() if takes_rejects else pytest.raises(DataError, match="STRING"), rows:
-        rows.write(long_frame(200_000))
-    assert (rows.report.rows, rows.report.points, len(rejects)) == (0, 0, 200_000 * takes_rejects)
-    assert count(place.pool, place.target) == 0
-
-
-def test_attributes_that_no_field_can_carry_are_refused(table_pool, table):
-    rows = Loader(table_pool.client, table, attributes="model", on_reject=print)
-    with pytest.raises(DataError, match="attributes need"), rows:
-        rows.write(pa.table({"time": [1], "model": ["m"], "v": [None]}))

@@ -9,8 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from iotpool import DataError, SessionPool
-from iotpool.frame import Loader
 from iotpool.frame.inputs import as_frame
+from iotpool.frame.roles import Layout
+from iotpool.frame.to_batch import Converter
 from tests.support.frames import stored_cells
 
 TIMES = pd.to_datetime([1, 2], unit="ms", utc=True)
@@ -170,9 +171,10 @@ def test_a_pivot_gives_each_name_a_series_of_its_own_type(place):
 def test_a_pivot_of_sensors_that_share_no_time_stays_sparse(place):
     names = np.random.default_rng(1).integers(0, 60, 12_000)
     frame = pd.DataFrame({"time": np.arange(12_000), "sensor": [f"s{name}" for name in names], "value": 1.0})
-    loader = Loader(place.pool.client, place.target, pivot=("sensor", "value"))
-    parts = loader.reader.read(as_frame(frame), loader.layout)
-    assert sum(part.batch.rows * len(part.batch.names) for part in parts) < 5 * len(frame)
+    batches = Converter(place.pool.client, Layout(place.target, pivot=("sensor", "value"))).convert(
+        as_frame(frame)
+    )
+    assert sum(batch.rows * len(batch.names) for batch in batches) < 5 * len(frame)
     place.pool.write_frame(frame, place.target, pivot=("sensor", "value"))
     assert stored_cells(place) == {((), time, f"s{name}"): 1 for time, name in enumerate(names)}
 
@@ -343,3 +345,64 @@ def test_a_missing_database_is_made_by_requests_that_race(odd_server):
         pool.write_frame(pd.DataFrame({"time": np.arange(200_000), "v": 1}), "t", method="tablets")
         assert list(pool.query("SELECT sum(v) FROM t")) == [(200_000,)]
         pool.execute("DROP DATABASE frames")
+
+
+def test_a_list_of_dicts_is_a_frame(place):
+    rows = [
+        {"at": "1970-01-01T00:00:00.001Z", "site": "a", "v": 20, "n": 1},
+        {"site": "b", "at": "1970-01-01T01:00:00.002+01:00", "v": 20.5, "note": "x"},
+    ]
+    assert place.pool.write_frame(rows, place.target, tags="site").points == 4
+    assert stored_cells(place, ["site"]) == {
+        (("a",), 1, "v"): 20,
+        (("a",), 1, "n"): 1,
+        (("b",), 2, "v"): 20.5,
+        (("b",), 2, "note"): "x",
+    }
+    with pytest.raises(DataError, match="row 2: this is a tuple"):
+        place.pool.write_frame([*rows, (1, 2)], place.target)
+
+
+@pytest.mark.parametrize("name", ["time", "measured"])
+@pytest.mark.parametrize(
+    "make", [pa.table, pl.DataFrame, pd.DataFrame, lambda data: pd.DataFrame(data).astype("category")]
+)
+def test_iso_text_is_a_time(place, make, name):
+    frame = make({"state": ["on", "off"], name: ["1970-01-01T00:00:00.001Z", "1970-01-01 02:00:01+02:00"]})
+    place.pool.write_frame(frame, place.target)
+    assert place.read("state") == [(1, "on"), (1000, "off")]
+
+
+def columns_of(pool, table):
+    return {row[0]: row[2] for row in pool.query(f"DESCRIBE {table}")}
+
+
+@pytest.mark.parametrize("form", ["stream", "to_arrow", "to_pandas"])
+def test_a_tables_result_keeps_its_tags_and_attributes_elsewhere(table_pool, tree_pool, table, device, form):
+    table_pool.write_frame(fleet().assign(model="m"), table, tags=["site", "unit"], attributes="model")
+
+    def result():
+        found = table_pool.query(f"SELECT * FROM {table}")
+        return found if form == "stream" else getattr(found, form)()
+
+    table_pool.write_frame(result(), f"{table}_copy")
+    assert columns_of(table_pool, f"{table}_copy") == columns_of(table_pool, table)
+    assert tree_pool.write_frame(result(), device).points == 8
+    assert list(tree_pool.query(f"SELECT v, model FROM {device}.a.`2`").rows(ticks=True)) == [(2, 4, "m")]
+
+
+def test_a_trees_result_keeps_its_plain_names_elsewhere(table_pool, tree_pool, table, device):
+    frame = pd.DataFrame({"time": 1, "unit": ["a", "b"], "rh (%)": [1.0, 2.0]})
+    tree_pool.write_frame(frame, f"{device}.from", tags="unit")
+    for number, ending in enumerate(["", "ALIGN BY DEVICE"]):
+        sql = f"SELECT * FROM {device}.`from`.a {ending}"
+        tree_pool.write_frame(tree_pool.query(sql), f"{device}.to{number}")
+        assert tree_pool.query(f"SELECT * FROM {device}.to{number}").columns[1:] == [
+            f"{device}.to{number}.`rh (%)`"
+        ]
+    table_pool.write_frame(tree_pool.query(f"SELECT * FROM {device}.`from`.a"), f"{table}_one")
+    assert columns_of(table_pool, f"{table}_one") == {"time": "TIME", "rh (%)": "FIELD"}
+    with pytest.raises(DataError, match=r"several devices.*ALIGN BY DEVICE"):
+        table_pool.write_frame(tree_pool.query(f"SELECT * FROM {device}.`from`.*"), table)
+    table_pool.write_frame(tree_pool.query(f"SELECT * FROM {device}.`from`.* ALIGN BY DEVICE"), table)
+    assert columns_of(table_pool, table) == {"time": "TIME", "device": "TAG", "rh (%)": "FIELD"}

@@ -1,9 +1,7 @@
 """The tasks of `write_dask`, which run on the workers."""
 
-import json
-from collections import defaultdict
-from collections.abc import Sequence
-from hashlib import blake2b
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,87 +9,120 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from iotpool.dask.shared import SharedPool
+from iotpool.data.batch import Batch
+from iotpool.data.duplicates import merge_rows, point_hashes
+from iotpool.data.origin import Origin
 from iotpool.errors import DataError, Error
-from iotpool.frame import Loader, Report, write_frame
+from iotpool.frame import Report, write_frame
 from iotpool.frame.inputs import as_frame
-from iotpool.frame.parts import Part
-from iotpool.frame.whole import note_types, row_hashes, rows_among
+from iotpool.frame.roles import Layout
+from iotpool.frame.to_batch import Converter, TypesSeen
 
 Hashes = NDArray[np.int64]
 
 
 class Summary(NamedTuple):
-    types: dict[str, set[int]]
+    """What the check of one partition found."""
+
+    types: TypesSeen
     span: tuple[int, int] | None
-    places: dict[str, str]
-    """The `Places.examples` of a pivot's paths."""
+    other_devices: dict[str, str]
+    """The `PathRule.examples` of its full paths."""
 
 
+class Overlap(NamedTuple):
+    """Rows of a partition whose points another partition may have too."""
+
+    frame: Any
+    partition: int
+    rows: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
 class Job:
-    def __init__(self, pool: SharedPool, target: str | None, options: dict[str, Any]) -> None:
-        self.pool, self.target, self.options = pool, target, options
+    """What all tasks of one write share. ``options`` are the other options of `write_frame`."""
 
-    def write(self, frame: Any, number: int | None = None, *, dry_run: bool = False) -> Report:
-        # Asking for the pool again stops this task once the write has ended without it.
-        options: dict[str, Any] = self.options | {"dry_run": dry_run, "progress": lambda _: self.pool.get()}
+    pool: SharedPool
+    layout: Layout
+    options: dict[str, Any]
+
+    def write(self, frame: Any, number: int, *, dry_run: bool = False) -> Report:
         try:
-            return write_frame(self.pool.get().client, frame, self.target, **options)
+            return self._write(frame, dry_run, "row {}".format)
         except Error as error:
-            if number is None and isinstance(error, DataError):
-                error.row = None
-            error.add_note(f"In partition {number}." if number is not None else "Between two partitions.")
+            error.add_note(f"In partition {number}.")
             raise
 
     def survey(self, frame: Any, number: int) -> tuple[Summary, Any]:
         """Checks a partition, and gives a frame with a hash for each of its devices' times."""
         self.write(frame, number, dry_run=True)
-        parts, places = self._read(frame)
-        types: dict[str, set[int]] = defaultdict(set)
-        note_types(types, parts)
-        times = [part.batch.times for part in parts if len(part.batch.times)]
+        batches, converter = self._convert(frame)
+        types: TypesSeen = {}
+        converter.note_types(types, batches)
+        times = [batch.times for batch in batches if batch.rows]
         span = (min(int(t.min()) for t in times), max(int(t.max()) for t in times)) if times else None
-        hashes = [keys for part in parts for _, keys in row_hashes(part, _stable_hash)]
+        hashes = [keys for batch in batches for _, keys in point_hashes(batch, bool(self.layout.pivot))]
         joined = np.concatenate([np.empty(0, np.int64), *hashes])
-        return Summary(dict(types), span, places), pd.DataFrame({"hash": joined})
+        return Summary(types, span, converter.paths.examples), pd.DataFrame({"hash": joined})
 
-    def contested(self, frame: Any, repeated: Hashes, groups: int) -> list[Any]:
-        """The rows whose hash is among the sorted `repeated`, dealt into groups by their time."""
+    def overlaps(self, frame: Any, number: int, repeated: Hashes, groups: int) -> list[Overlap]:
+        """The rows whose hash is among the sorted ``repeated``, dealt into groups by their time."""
         group_of_row = np.full(len(frame), -1)
-        for part in self._read(frame)[0]:
-            rows = rows_among(part, repeated, _stable_hash)
-            group = pd.util.hash_array(part.batch.times[rows]) % groups
-            for index, column in enumerate(part.batch.columns):
+        for batch in self._convert(frame)[0]:
+            found = [
+                rows[repeated.take(repeated.searchsorted(keys), mode="clip") == keys]
+                for rows, keys in point_hashes(batch, bool(self.layout.pivot))
+            ]
+            rows = np.unique(np.concatenate(found))
+            group = pd.util.hash_array(batch.times[rows]) % groups
+            for name, column in zip(batch.names, batch.columns, strict=True):
                 filled = column.present()[rows]
-                group_of_row[part.frame_rows(index, rows[filled])] = group[filled]
-        return [frame[group_of_row == group] for group in range(groups)]
+                group_of_row[Origin.of(batch).rows_of(name, rows[filled])] = group[filled]
+        members = [np.flatnonzero(group_of_row == group) for group in range(groups)]
+        return [Overlap(frame.iloc[rows], number, rows) for rows in members]
 
-    def settle(self, pieces: Sequence[Any], *, dry_run: bool) -> Report:
-        """Takes contested rows together, in order. The report corrects the counts of their partitions."""
-        pieces = [piece for piece in pieces if len(piece)]
+    def write_together(self, overlaps: Sequence[Overlap], *, dry_run: bool) -> Report:
+        """Writes the overlaps as one frame, in order. The report corrects the counts of their partitions."""
+        pieces = [overlap.frame for overlap in overlaps if len(overlap.rows)]
         if not pieces:
             return Report(durable=True)
+
+        def place(row: int) -> str:
+            for overlap in overlaps:
+                if row < len(overlap.rows):
+                    break
+                row -= len(overlap.rows)
+            return f"partition {overlap.partition}, row {overlap.rows[row]}"
+
         # Joining integers with floats would round the large ones.
         uneven = [name for name in pieces[0] if len({str(piece[name].dtype) for piece in pieces}) > 1]
         joined = pd.concat([piece.astype(dict.fromkeys(uneven, object)) for piece in pieces])
-        together = self.write(joined, dry_run=dry_run)
-        apart = [self.write(piece, dry_run=True) for piece in pieces]
+        try:
+            together = self._write(joined, dry_run, place)
+        except DataError as error:
+            error.row = None
+            raise
+        apart = [self._write(piece, True, place) for piece in pieces]
         return Report(
             points=together.points - sum(report.points for report in apart),
             duplicates=together.duplicates - sum(report.duplicates for report in apart),
             durable=together.durable or dry_run,
         )
 
-    def _read(self, frame: Any) -> tuple[list[Part], dict[str, str]]:
-        whole = as_frame(frame)
-        if whole is None or not whole.rows:
-            return [], {}
-        options: dict[str, Any] = self.options | {"durable": False, "dry_run": True}
-        with Loader(self.pool.get().client, self.target, **options) as loader:
-            return loader.reader.read(whole, loader.layout), loader.reader.places.examples
+    def _write(self, frame: Any, dry_run: bool, place: Callable[[int], str]) -> Report:
+        options = self.options | {field.name: getattr(self.layout, field.name) for field in fields(Layout)}
+        # Asking for the pool again stops this task once the write has ended without it.
+        return write_frame(
+            self.pool.get().client,
+            frame,
+            dry_run=dry_run,
+            place=place,
+            progress=lambda _: self.pool.get(),
+            **options,
+        )
 
-
-def _stable_hash(key: Any) -> int:
-    """`hash` of text differs between processes, and with it the order of a set."""
-    return int.from_bytes(
-        blake2b(json.dumps(key, default=sorted).encode(), digest_size=8).digest(), signed=True
-    )
+    def _convert(self, frame: Any) -> tuple[list[Batch], Converter]:
+        whole, converter = as_frame(frame), Converter(self.pool.get().client, self.layout)
+        batches = converter.convert(whole) if whole and whole.rows else []
+        last_wins = self.options.get("duplicates") == "last"
+        return [merge_rows(batch, last_wins).batch for batch in batches], converter

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
@@ -14,12 +15,12 @@ from iotpool.dask.partitions import Hashes, Job, Summary
 from iotpool.dask.shared import SharedPool
 from iotpool.data.names import device_path
 from iotpool.frame import Report
-from iotpool.frame.base import label_name
-from iotpool.frame.paths import Places
-from iotpool.frame.whole import settled_types
+from iotpool.frame.inputs import label_name
+from iotpool.frame.roles import Layout
+from iotpool.frame.to_batch import PathRule, with_common_types
 from iotpool.session_pool import SessionPool
 
-_CONTESTED_IN_A_TASK = 250_000
+_OVERLAPS_A_TASK = 250_000
 
 
 def write_dask(
@@ -32,7 +33,7 @@ def write_dask(
 ) -> Report:
     """Stores every partition from the worker that computes it. ``options`` are those of `write_frame`.
 
-    Each partition is computed at least twice: all are checked, and their types settled, before any is sent.
+    Each partition is computed at least twice: all are checked, and their types chosen, before any is sent.
     """
     if not isinstance(dask_frame, dd.DataFrame):
         raise TypeError(f"need a Dask DataFrame, not {type(dask_frame).__name__}; see write_frame")
@@ -41,26 +42,29 @@ def write_dask(
     started, partitions = perf_counter(), dask_frame.to_delayed()
     last_wins = options.get("duplicates") == "last"
     with SharedPool(pool) as shared:
-        job = Job(shared, target, _with_tags_in_order(pool, target, options))
+        sending: dict[str, Any] = {
+            name: options.pop(name) for name in ("duplicates", "method", "durable") if name in options
+        }
+        job = Job(shared, _with_tags_in_order(pool, Layout(target, **options)), sending)
         surveys = dask.persist(*_each(job.survey, partitions))
         summaries = dask.compute(*(survey[0] for survey in surveys))
-        _check_places(summaries)
+        _check_paths(summaries)
         repeated = (
             _repeated([survey[1] for survey in surveys]) if _overlap(summaries) else np.empty(0, np.int64)
         )
         del surveys
 
         seen = _types_seen(summaries)
-        job = Job(shared, target, job.options | {"types": settled_types(seen, options.get("types"))})
+        job = replace(job, layout=with_common_types(job.layout, seen))
         if any(len(kinds) > 1 for kinds in seen.values()):
             dask.compute(*_each(job.write, partitions, dry_run=True))
 
         # Equal values may land in any order. Where the last must win, it is written again at the end,
         # when no task that holds an earlier one can be retried any more.
-        corrections = () if last_wins else _settle(job, partitions, repeated, dry_run=True)
+        corrections = () if last_wins else _write_overlaps(job, partitions, repeated, dry_run=True)
         reports = dask.compute(*_each(job.write, partitions))
         if last_wins:
-            corrections = _settle(job, partitions, repeated, dry_run=False)
+            corrections = _write_overlaps(job, partitions, repeated, dry_run=False)
     return _total(
         [report for report in reports if report.rows] or reports, corrections, perf_counter() - started
     )
@@ -71,22 +75,19 @@ def _each(task: Callable[..., Any], partitions: Sequence[Any], **options: Any) -
     return [delayed(partition, number, **options) for number, partition in enumerate(partitions)]
 
 
-def _with_tags_in_order(pool: object, target: str | None, options: dict[str, Any]) -> dict[str, Any]:
+def _with_tags_in_order(pool: object, layout: Layout) -> Layout:
     """A tree target keeps the order in which its tags were first given, and only this pool knows that."""
-    tags = options.get("tags")
-    if not isinstance(pool, SessionPool) or pool.client.table_model or not target:
-        return options
-    if not isinstance(tags, list | tuple):
-        return options
-    names = pool.client.tag_order.arrange(device_path(target), tuple(map(label_name, tags)))
-    return options | {"tags": sorted(tags, key=lambda tag: names.index(label_name(tag)))}
+    if not isinstance(pool, SessionPool) or pool.client.table_model or not layout.target:
+        return layout
+    names = pool.client.tag_order.arrange(device_path(layout.target), tuple(map(label_name, layout.tags)))
+    return replace(layout, tags=sorted(layout.tags, key=lambda tag: names.index(label_name(tag))))
 
 
-def _check_places(summaries: Iterable[Summary]) -> None:
-    places = Places()
+def _check_paths(summaries: Iterable[Summary]) -> None:
+    rule = PathRule()
     for summary in summaries:
-        for target, device in summary.places.items():
-            places.admit(target, device)
+        for target, device in summary.other_devices.items():
+            rule.admit(target, device)
 
 
 def _overlap(summaries: Iterable[Summary]) -> bool:
@@ -110,27 +111,29 @@ def _repeated(hashes: Sequence[Any]) -> Hashes:
     return np.sort(twice.compute()["hash"].to_numpy())
 
 
-def _settle(job: Job, partitions: Sequence[Any], repeated: Hashes, *, dry_run: bool) -> Sequence[Report]:
+def _write_overlaps(
+    job: Job, partitions: Sequence[Any], repeated: Hashes, *, dry_run: bool
+) -> Sequence[Report]:
     if not len(repeated):
         return ()
-    groups, wanted = -(-len(repeated) // _CONTESTED_IN_A_TASK), dask.delayed(repeated)
-    dealt = [dask.delayed(job.contested, pure=False)(partition, wanted, groups) for partition in partitions]
-    settle = dask.delayed(job.settle, pure=False)
+    groups, wanted = -(-len(repeated) // _OVERLAPS_A_TASK), dask.delayed(repeated)
+    dealt = _each(job.overlaps, partitions, repeated=wanted, groups=groups)
+    write = dask.delayed(job.write_together, pure=False)
     reports: Sequence[Report] = dask.compute(
-        *(settle([pieces[group] for pieces in dealt], dry_run=dry_run) for group in range(groups))
+        *(write([overlaps[group] for overlaps in dealt], dry_run=dry_run) for group in range(groups))
     )
     return reports
 
 
 def _total(reports: Sequence[Report], corrections: Sequence[Report], seconds: float) -> Report:
-    telling = next((report for report in reports if report.method == "tsfile"), reports[0])
+    example = next((report for report in reports if report.method == "tsfile"), reports[0])
     everything = [*reports, *corrections]
     return Report(
         rows=sum(report.rows for report in reports),
         points=sum(report.points for report in everything),
         seconds=seconds,
-        method=telling.method,
-        reason=telling.reason,
+        method=example.method,
+        reason=example.reason,
         duplicates=sum(report.duplicates for report in everything),
         durable=all(report.durable for report in everything),
     )

@@ -1,7 +1,7 @@
-"""Writes data frames, and streams of them, as tablets or as TsFiles."""
+"""Turns data frames, and streams of them, into batches for a load."""
 
 from iotpool.frame.loader import Loader
-from iotpool.frame.report import Report
 from iotpool.frame.write import write_frame
+from iotpool.ingest.load import Report
 
 __all__ = ["Loader", "Report", "write_frame"]

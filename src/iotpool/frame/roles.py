@@ -1,13 +1,14 @@
 """Decides which column of a frame is the time, which name devices, and which are fields."""
 
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from iotpool.data.names import backquote
+from iotpool.data.names import backquote, split_series
+from iotpool.data.time_column import Kind, typed_candidates
 from iotpool.data.types import Types
 from iotpool.errors import DataError
-from iotpool.frame.base import Frame, Kind, label_name
+from iotpool.frame.inputs import Frame, label_name
 from iotpool.schema.cache import Series
 
 _SHOWN = 12
@@ -26,6 +27,8 @@ class Layout:
     device: Any = None
     """A column of full device paths."""
     types: Types | None = None
+    time_unit: str | None = None
+    aligned: bool = True
 
     def __post_init__(self) -> None:
         self.tags, self.attributes = _labels(self.tags), _labels(self.attributes)
@@ -35,7 +38,7 @@ class Layout:
 
 @dataclass(slots=True)
 class Roles:
-    """Column numbers. ``tags``, ``attributes`` and ``fields`` have them by name."""
+    """The number of the column for each role. ``tags``, ``attributes`` and ``fields`` have them by name."""
 
     time: int
     time_name: str
@@ -44,6 +47,9 @@ class Roles:
     fields: dict[str, int] = field(default_factory=dict)
     """Under a pivot, the column of names and then that of values."""
     device: int | None = None
+    """A column of full device paths."""
+    dropped_devices: list[str] = field(default_factory=list)
+    """The devices of full paths that were cut down to field names, for a table."""
 
 
 def assign_roles(frame: Frame, layout: Layout, table: Series | None) -> Roles:
@@ -68,20 +74,45 @@ def assign_roles(frame: Frame, layout: Layout, table: Series | None) -> Roles:
     time_name, time = given or _evident_time(frame, free, table.time if table else "time")
     free.pop(time_name, None)
     _drop_unnamed_levels(frame, free)
-    if table is None and layout.target is None and device is None and "Device" in free:
-        # The result of ALIGN BY DEVICE, which spells its fields as SQL does.
-        device = free.pop("Device")
-        free = {_unquoted(name, free): number for name, number in free.items()}
+    roles = Roles(time, time_name, tags, attributes, free, device)
     if table is not None:
         for existing, role in ((table.tags, tags), (table.attributes, attributes)):
             for name in [name for name in free if name.lower() in existing] if existing else ():
                 role[name] = free.pop(name)
-    if pivot and free:
-        raise DataError(
-            "a pivot has no place for it; drop it, or name it in tags= or attributes=",
-            column=next(iter(free)),
-        )
-    return Roles(time, time_name, tags, attributes, pivot or free, device)
+    for name, mark in frame.marked_roles().items():
+        if name in free and not (table and name.lower() in table.types):
+            if mark == "tag" and not layout.tags:
+                tags[name] = free.pop(name)
+            elif mark == "attribute" and table is not None and not layout.attributes:
+                attributes[name] = free.pop(name)
+    if time_name == "Time" or (layout.target is None and "Device" in free):
+        _read_as_tree_result(frame, roles, layout, table)
+    if pivot:
+        for name in roles.fields:
+            raise DataError(
+                "a pivot has no place for it; drop it, or name it in tags= or attributes=", column=name
+            )
+        roles.fields = pivot
+    return roles
+
+
+def _read_as_tree_result(frame: Frame, roles: Roles, layout: Layout, table: Series | None) -> None:
+    """A tree query calls its time Time, spells names as SQL does, and gives full paths or a column Device."""
+    fields = roles.fields
+    if "Device" in fields and roles.device is None:
+        if layout.target is None or (
+            table is None and not roles.tags and frame.kind(fields["Device"]) is Kind.PATH
+        ):
+            roles.device = fields.pop("Device")
+        elif table and "device" not in table.types and frame.kind(fields["Device"]) is Kind.PATH:
+            roles.tags["Device"] = fields.pop("Device")
+    roles.fields = {}
+    for label, number in fields.items():
+        name = _unquoted(label)
+        if table is not None and label.startswith("root.") and label.lower() not in table.types:
+            device, name = split_series(label)
+            roles.dropped_devices.append(device)
+        roles.fields[label if name != label and (name in fields or name in roles.fields) else name] = number
 
 
 def _by_name(frame: Frame) -> dict[str, int]:
@@ -113,9 +144,9 @@ def _drop_unnamed_levels(frame: Frame, free: dict[str, int]) -> None:
                 )
 
 
-def _unquoted(name: str, others: Container[str]) -> str:
+def _unquoted(name: str) -> str:
     raw = name[1:-1].replace("``", "`")
-    return raw if backquote(raw) == name and raw not in others else name
+    return raw if backquote(raw) == name and raw else name
 
 
 def _labels(given: Any) -> tuple[Hashable, ...]:
@@ -129,31 +160,12 @@ def _labels(given: Any) -> tuple[Hashable, ...]:
 
 
 def _evident_time(frame: Frame, free: dict[str, int], usual_name: str) -> tuple[str, int]:
-    """A time index, a column called time or as the table calls it, or the only column of datetimes."""
-    first_level = frame.first_level
-    levels = [item for item in free.items() if item[1] >= first_level and frame.kind(item[1]) in _TIMES]
-    if len(levels) == 1:
-        return levels[0]
-
-    def called(word: str) -> list[tuple[str, int]]:
-        return [item for item in free.items() if item[0].lower() == word]
-
-    def holding(kind: Kind) -> list[tuple[str, int]]:
-        return [item for item in free.items() if frame.kind(item[1]) is kind]
-
-    found = (
-        called(usual_name)
-        or called("time")
-        or called("timestamp")
-        or levels
-        or [item for item in called("ts") if frame.kind(item[1]) is Kind.DATETIME]
-        or holding(Kind.DATETIME) + called("ts")
-        or holding(Kind.DATE)
-    )
+    index = [name for name, number in free.items() if number >= frame.first_level]
+    found = typed_candidates(list(free), lambda name: frame.kind(free[name]), index, usual_name)
     if len(found) == 1:
-        return found[0]
+        return found[0], free[found[0]]
     if found:
-        raise DataError(f"any of {_few([name for name, _ in found])} could be the time; say which with time=")
+        raise DataError(f"any of {_few(found)} could be the time; say which with time=")
     raise DataError(
         f"there is no time index, and none of {_few(list(free))} is evidently the time;"
         " name the column or index level with time="

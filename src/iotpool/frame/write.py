@@ -1,16 +1,31 @@
-"""Writes one frame or stream."""
+"""Writes one frame or stream: cuts it into blocks, converts each, and hands them to a load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from iotpool.client import Client
-from iotpool.data.names import split_series
+from iotpool.data.batch import Batch
 from iotpool.errors import DataError
-from iotpool.frame.base import Frame, label_name
-from iotpool.frame.inputs import as_frame
-from iotpool.frame.loader import Loader
-from iotpool.frame.report import Report
+from iotpool.frame.inputs import Frame, as_frame, as_stream
+from iotpool.frame.roles import Layout
+from iotpool.frame.to_batch import Converter, TypesSeen, with_common_types
+from iotpool.ingest.load import Load, Report
+
+STREAM_BYTES = 2**25
+"""How much of a stream is converted together."""
+PIECE_BYTES = 2**26
+"""How much of a frame is converted at a time, if it is more than twice as large."""
+# What a small frame costs to hold, beyond its cells.
+_FRAME_BYTES, _COLUMN_BYTES = 1024, 256
+
+_ADVICE = (
+    "If they are of different devices, name the column that tells them apart in tags=; if of different"
+    " sensors, use pivot=. Local times repeat when the clocks go back, so give them a zone, and times finer"
+    " than the server's {precision} are cut. To keep the last value, use duplicates='last'"
+)
 
 
 def write_frame(
@@ -18,39 +33,135 @@ def write_frame(
     frame: Any,
     target: str | None = None,
     *,
+    duplicates: str = "error",
+    method: str = "auto",
+    durable: bool = False,
     progress: bool | Callable[[Report], object] = False,
-    **options: Any,
+    dry_run: bool = False,
+    place: Callable[[int], str] = "row {}".format,
+    **layout: Any,
 ) -> Report:
-    """``options`` are those of `Loader`. A callable ``progress`` may raise to stop the write."""
+    """``layout`` has the fields of a `Layout`, and ``place`` says where the user finds a row."""
     whole = as_frame(frame)
-    loader: Loader
+    converter = Converter(client, Layout(target, **layout))
+    advice = _ADVICE.format(precision=client.clock.precision)
+    new_load = partial(Load, client, duplicates=duplicates, advice=advice)
+    load: Load
     with ExitStack() as stack:
-        if progress and not callable(progress):
+        on_progress = progress if callable(progress) else None
+        if progress and on_progress is None:
             from iotpool.frame.progress import progress_bar
 
             show = stack.enter_context(progress_bar(None if whole is None else whole.rows))
-            options["on_progress"] = lambda _: show(loader.rows_passed)
-        elif callable(progress):
-            options["on_progress"] = progress
-        with Loader(client, target, **options) as loader:
-            if whole is None:
-                loader.write(frame)
-            elif whole.rows:
-                _check_types(whole, loader, table=client.table_model)
-                loader.write_whole(whole)
-    return loader.report
+            on_progress = lambda _: show(load.rows_passed)  # noqa: E731
+        try:
+            with new_load(method=method, durable=durable, dry_run=dry_run, on_progress=on_progress) as load:
+                if whole is None:
+                    _add_stream(load, converter, frame, place)
+                elif whole.rows:
+                    _add_frame(
+                        load, converter, whole, place, partial(new_load, method="tablets", dry_run=True)
+                    )
+        except DataError as error:
+            # So far its row counts within its block.
+            if (source := vars(error).pop("source", None)) and error.row is not None:
+                error.row += source.first_row
+            raise
+    return load.report
 
 
-def _check_types(frame: Frame, loader: Loader, *, table: bool) -> None:
-    """A misspelt name in ``types`` would leave its series with another type for good."""
-    if not loader.layout.types or loader.layout.pivot:
-        return
-    roles = loader.reader.roles(frame, loader.layout)
-    names = {roles.time_name, *roles.tags, *roles.attributes, *roles.fields}
-    if table:
-        names = set(map(str.lower, names))
-    else:
-        names |= {split_series(name)[1] for name in roles.fields if name.startswith("root.")}
-    for name in map(label_name, loader.layout.types):
-        if (name.lower() if table else name) not in names:
-            raise DataError("types= names it, but there is no such column", column=name)
+@dataclass(frozen=True, slots=True)
+class _Source:
+    """Where a block begins in the frame or stream."""
+
+    first_row: int
+    place_in_input: Callable[[int], str]
+
+    def place(self, row: int) -> str:
+        return self.place_in_input(self.first_row + row)
+
+
+@dataclass(slots=True)
+class _Block:
+    """Frames, or slices of one, that are converted together."""
+
+    source: _Source
+    frames: list[Frame] = field(default_factory=list)
+    rows: int = 0
+
+    def convert(self, converter: Converter, *, check_types: bool = False) -> list[Batch]:
+        first, *others = self.frames
+        try:
+            return converter.convert(
+                first.joined(others) if others else first, self.source, check_types=check_types
+            )
+        except DataError as error:
+            vars(error)["source"] = self.source
+            raise
+
+
+def _add_frame(
+    load: Load,
+    converter: Converter,
+    frame: Frame,
+    place: Callable[[int], str],
+    new_check: Callable[..., Load],
+) -> None:
+    """Checks all of a frame, however large, before any of it is sent."""
+    size = frame.size()
+    pieces = _pieces(frame, size, PIECE_BYTES if size > 2 * PIECE_BYTES else size)
+    blocks = [_Block(_Source(start, place), [piece], piece.rows) for piece, start in pieces]
+    seen: TypesSeen = {}
+
+    def add_blocks(load: Load) -> None:
+        for block in blocks:
+            batches = block.convert(converter, check_types=True)
+            if len(blocks) > 1:
+                converter.note_types(seen, batches)
+            load.add(batches, rows=block.rows, again=partial(block.convert, converter))
+            del batches
+            load.send()
+
+    if len(blocks) > 1:
+        with new_check() as check:
+            add_blocks(check)
+        load.distinct = not check.has_twins
+        if mixed := {label: kinds for label, kinds in seen.items() if len(kinds) > 1}:
+            converter.layout = with_common_types(converter.layout, mixed)
+            with new_check(distinct=True) as check:
+                add_blocks(check)
+    add_blocks(load)
+
+
+def _add_stream(load: Load, converter: Converter, stream: Any, place: Callable[[int], str]) -> None:
+    for block in _stream_blocks(stream, place):
+        convert = partial(block.convert, converter)
+        # The frames of a list stay in memory in any case.
+        load.add(convert(), rows=block.rows, again=convert if isinstance(stream, Sequence) else None)
+        del block, convert
+
+
+def _stream_blocks(stream: Any, place: Callable[[int], str]) -> Iterator[_Block]:
+    """Large frames in slices, and small ones that are alike together."""
+    block, held = _Block(_Source(0, place)), 0
+    for frame in as_stream(stream):
+        size = frame.size()
+        for piece, _ in _pieces(frame, size, STREAM_BYTES):
+            piece_size = size * piece.rows // frame.rows + _FRAME_BYTES + _COLUMN_BYTES * len(frame.labels)
+            if block.frames and (
+                held + piece_size > STREAM_BYTES * 5 // 4 or not block.frames[0].can_join(piece)
+            ):
+                yield block
+                block, held = _Block(_Source(block.source.first_row + block.rows, place)), 0
+            block.frames.append(piece)
+            block.rows += piece.rows
+            held += piece_size
+    if block.frames:
+        yield block
+
+
+def _pieces(frame: Frame, size: int, piece_bytes: int) -> Iterator[tuple[Frame, int]]:
+    """Slices of equal length, each with the number of its first row."""
+    step = max(1, -(-frame.rows // (-(-size // piece_bytes) if size else 1)))
+    for start in range(0, frame.rows, step):
+        yield (frame if step == frame.rows else frame.slice(start, start + step)), start

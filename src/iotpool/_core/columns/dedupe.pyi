@@ -1,4 +1,5 @@
-from collections.abc import Iterable
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,10 @@ def settle(
 def compare(
     one: Column, rows: NDArray[np.int32], other: Column, other_rows: NDArray[np.int32]
 ) -> NDArray[np.uint8]: ...
-def shared_moments(
-    one: Batch, other: Batch, pairs: Iterable[tuple[int, int]]
+def shared_times(
+    times: NDArray[np.int64],
+    bounds: NDArray[np.int64],
+    other_times: NDArray[np.int64],
+    other_bounds: NDArray[np.int64],
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+def constructor_of(column: Column) -> tuple[Callable[..., Column], tuple[Any, ...]]: ...

@@ -1,15 +1,15 @@
 """pandas frames as a `Frame`. NumPy memory is read where it lies: Arrow is slow to start."""
 
-import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from iotpool.data.time_column import Kind
 from iotpool.errors import DataError
-from iotpool.frame.base import Frame, Instants, Kind, sample
+from iotpool.frame.inputs import Frame, Instants, kind_of_cells, text_size
 
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 # Joining copies. It pays for frames that would each make a small request.
@@ -18,6 +18,8 @@ _JOINED_CELLS = 50_000
 
 @dataclass(slots=True)
 class PandasFrame(Frame):
+    """A pandas frame, and the array of each column."""
+
     frame: Any = None
     arrays: Sequence[Any] = ()
 
@@ -34,7 +36,9 @@ class PandasFrame(Frame):
         return cls([*_labels(frame.columns), *index.names], len(index), index.nlevels, frame, arrays)
 
     def joined(self, others: Sequence["PandasFrame"]) -> "PandasFrame":
-        return self.of(pd.concat([part.frame for part in (self, *others)]))
+        frame = pd.concat([part.frame for part in (self, *others)])
+        frame.attrs = self.frame.attrs
+        return self.of(frame)
 
     def can_join(self, other: Frame) -> bool:
         return (
@@ -42,6 +46,7 @@ class PandasFrame(Frame):
             and max(self.rows, other.rows) * len(self.labels) <= _JOINED_CELLS
             and self.levels == other.levels == 1
             and self.labels == other.labels
+            and self.marked_roles() == other.marked_roles()
             and self.frame.index.dtype == other.frame.index.dtype
             and all(one.dtype == two.dtype for one, two in zip(self.arrays, other.arrays, strict=True))
         )
@@ -54,6 +59,13 @@ class PandasFrame(Frame):
         if index >= len(self.arrays) and isinstance(self.frame.index, pd.RangeIndex):
             return Kind.INTEGER
         return _kind(self._array(index))
+
+    def marked_roles(self) -> Mapping[str, str]:
+        if not self.frame.attrs:
+            return {}
+        from iotpool.query.arrow import PANDAS_ROLES
+
+        return self.frame.attrs.get(PANDAS_ROLES) or {}
 
     def slice(self, start: int, stop: int) -> "PandasFrame":
         return self.of(self.frame.iloc[start:stop])
@@ -141,16 +153,12 @@ def _kind(array: Any) -> Kind:
     if isinstance(array, pd.Categorical):
         return _kind(array.categories.array)
     if isinstance(array, pd.arrays.ArrowExtensionArray):
-        from iotpool.frame.from_arrow import arrow_kind
+        from iotpool.frame.arrow import arrow_kind
 
-        return arrow_kind(array.__arrow_array__().type)
+        return arrow_kind(array.__arrow_array__())
     if array.dtype.kind in "Miu":
         return Kind.DATETIME if array.dtype.kind == "M" else Kind.INTEGER
-    if array.dtype.kind == "O" and not isinstance(array.dtype, pd.StringDtype):
-        for cell in sample(array):
-            if isinstance(cell, datetime.date) and cell is not pd.NaT:
-                return Kind.DATETIME if isinstance(cell, datetime.datetime) else Kind.DATE
-    return Kind.OTHER
+    return kind_of_cells(array) if array.dtype.kind == "O" else Kind.OTHER
 
 
 def _text_size(array: Any) -> int:
@@ -159,5 +167,4 @@ def _text_size(array: Any) -> int:
         return 0
     if isinstance(array, pd.arrays.ArrowExtensionArray):
         return max(0, int(array.nbytes) - 8 * len(array))
-    cells = sample(array)
-    return sum([len(cell) for cell in cells if isinstance(cell, str | bytes)]) * len(array) // len(cells)
+    return text_size(array)

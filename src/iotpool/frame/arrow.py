@@ -1,16 +1,19 @@
 """Arrow tables and Polars frames as a `Frame`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from iotpool.data.time_column import Kind
 from iotpool.errors import DataError
-from iotpool.frame.base import Frame, Kind, sample
+from iotpool.frame.inputs import Frame, kind_of_cells, sample
+from iotpool.query.arrow import ARROW_ROLE
 
 _SMALL = 2**16
+_TEXTS_LOOKED_AT = 8
 _UNNAMED_INDEX = "__index_level_"
 # Polars exports the addresses of objects as if they were bytes, and these integers in a format of its own.
 _NOT_IN_ARROW = frozenset({"Object", "Int128", "UInt128"})
@@ -18,6 +21,8 @@ _NOT_IN_ARROW = frozenset({"Object", "Int128", "UInt128"})
 
 @dataclass(slots=True)
 class ArrowFrame(Frame):
+    """An Arrow table."""
+
     table: Any = None
 
     @classmethod
@@ -38,13 +43,19 @@ class ArrowFrame(Frame):
         return self.of(pa.concat_tables([frame.table for frame in (self, *others)]))
 
     def can_join(self, other: Frame) -> bool:
-        return isinstance(other, ArrowFrame) and bool(self.table.schema.equals(other.table.schema))
+        return isinstance(other, ArrowFrame) and bool(
+            self.table.schema.equals(other.table.schema, check_metadata=True)
+        )
 
     def column(self, index: int) -> Any:
         return self.table.column(index)
 
     def kind(self, index: int) -> Kind:
-        return arrow_kind(self.table.field(index).type)
+        return arrow_kind(self.table.column(index))
+
+    def marked_roles(self) -> Mapping[str, str]:
+        fields = [field for field in self.table.schema if field.metadata]
+        return {field.name: field.metadata.get(ARROW_ROLE, b"").decode() for field in fields}
 
     def slice(self, start: int, stop: int) -> "ArrowFrame":
         table = self.table.slice(start, stop - start)
@@ -82,10 +93,16 @@ def _check_polars(frame: Any) -> None:
             )
 
 
-def arrow_kind(kind: Any) -> Kind:
+def arrow_kind(column: Any) -> Kind:
+    kind = column.type
     if pa.types.is_timestamp(kind):
         return Kind.DATETIME
-    return Kind.DATE if pa.types.is_date(kind) else Kind.INTEGER if pa.types.is_integer(kind) else Kind.OTHER
+    if pa.types.is_date(kind):
+        return Kind.DATE
+    if pa.types.is_integer(kind):
+        return Kind.INTEGER
+    is_text = getattr(kind, "value_type", kind) in (pa.string(), pa.large_string(), pa.string_view())
+    return kind_of_cells(column[:_TEXTS_LOOKED_AT].to_pylist()) if is_text else Kind.OTHER
 
 
 def _size(column: Any) -> int:

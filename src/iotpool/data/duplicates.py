@@ -1,0 +1,436 @@
+"""Finds values that claim the same series and time, within a batch or anywhere in a load.
+
+Equal values are no conflict, nor are rows that fill different columns. Of two that differ, the first
+stays and the second is a `Conflict`, unless the last is to win.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iotpool._core.columns.dedupe import compare, number_moments, settle, shared_times
+from iotpool.data.batch import Batch, Column, Devices
+from iotpool.data.names import tree_node
+from iotpool.data.origin import Origin, Rows, device_numbers, gather
+from iotpool.data.spill import SpillFile
+from iotpool.data.time import TimeConverter
+from iotpool.data.types import DataType
+
+_DIFFERENT = 2  # as `compare` says it
+_NO_SPAN = (np.iinfo(np.int64).max, np.iinfo(np.int64).min)
+
+Again = Callable[[], Sequence[Batch]]
+"""Makes the batches of a block of the input once more."""
+
+
+class StoredValues(Protocol):
+    """What the server holds at a batch's rows."""
+
+    @property
+    def by_type(self) -> Mapping[str, Sequence[Column]]: ...
+
+    def compare(self, name: str, ours: Column) -> NDArray[np.uint8]: ...
+
+
+ReadBack = Callable[[Batch], StoredValues | None]
+"""Gives None if the user may not read."""
+
+
+class Conflict(NamedTuple):
+    """Cells of one column that differ from earlier ones. The twin is that of the first of ``rows``."""
+
+    batch: Batch
+    name: str
+    rows: Rows
+    twin_value: Any
+    twin_origin: Origin
+    twin_row: int
+
+    def input_row(self) -> int:
+        return int(Origin.of(self.batch).rows_of(self.name, self.rows[0]))
+
+    def describe(self, clock: TimeConverter) -> str:
+        """The series, the time, both values and both places of the first cell."""
+        batch, row = self.batch, int(self.rows[0])
+        series = series_text(batch.devices, batch.devices.keys[device_numbers(batch)[row]], self.name)
+        column = batch.columns[batch.names.index(self.name)]
+
+        def shown(value: Any) -> str:
+            if value is None:
+                return "one that this user may not read back"
+            is_time = column.type == DataType.TIMESTAMP and isinstance(value, int)
+            return time_text(value, clock) if is_time else f"{value!r:.60}"
+
+        return (
+            f"{series} has two values for {time_text(int(batch.times[row]), clock)}:"
+            f" {shown(self.twin_value)} ({self.twin_origin.place(self.name, self.twin_row)})"
+            f" and {shown(column.value(row))} ({Origin.of(batch).place(self.name, row)})"
+        )
+
+
+@dataclass(slots=True)
+class Resolved:
+    """A batch in which no device has a time twice, and what became of the duplicates."""
+
+    batch: Batch
+    conflicts: list[Conflict] = field(default_factory=list)
+    resent: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For some columns, which cells are points that an earlier batch has given too."""
+
+
+def overwriting_rows(batch: Batch, *, equal_too: bool = False) -> Rows:
+    """A row number for each value that replaces a different one, or any, earlier in the batch."""
+    found = [np.empty(0, np.int32)]
+    if batch.repeats:
+        moments, rows, _ = number_moments(batch)
+        for column in batch.columns:
+            holders, clashing = settle(column, moments, len(rows), not equal_too)
+            if equal_too:
+                clashing = np.flatnonzero(column.without(holders[holders >= 0]).present()).astype(np.int32)
+            found.append(clashing)
+    return np.concatenate(found)
+
+
+def merge_rows(
+    batch: Batch, last_wins: bool, seen: Mapping[str, NDArray[np.bool_]] | None = None
+) -> Resolved:
+    """One row for each device and time. ``seen`` marks the cells that an earlier batch has given."""
+    if not batch.repeats:
+        return Resolved(batch, [], dict(seen or {}))
+    moments, rows, devices = number_moments(batch)
+    cells, conflicts, resent = [], [], {}
+    for name, column in zip(batch.names, batch.columns, strict=True):
+        holders, clashing = settle(column, moments, len(rows), last_wins)
+        cells.append(holders)
+        if len(clashing):
+            twins = holders[moments[clashing]]
+            conflicts.append(_conflict(batch, name, clashing, twins, column, Origin.of(batch)))
+        if seen and name in seen:
+            resent[name] = seen[name][holders] & (holders >= 0)
+    return Resolved(gather(batch, rows, devices, cells), conflicts, resent)
+
+
+def device_identities(batch: Batch) -> list[Hashable]:
+    """A key for each run that is the same in every batch, whatever the order of its tags."""
+    table, names = batch.devices.table, batch.devices.tag_names
+    if table is None:
+        return batch.device_keys()
+    order = sorted(range(len(names)), key=names.__getitem__)
+    return [
+        (table, *[(names[index], key[index]) for index in order if key[index] is not None])
+        for key in batch.device_keys()
+    ]
+
+
+def point_hashes(batch: Batch, by_name: bool) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
+    """Rows, and hashes of their device and time that are the same in every process.
+
+    With ``by_name`` each column's cells are hashed apart, with its name.
+    """
+
+    def digest(key: object) -> int:
+        return int.from_bytes(blake2b(json.dumps(key).encode(), digest_size=8).digest(), signed=True)
+
+    rows = batch.row_numbers()
+    devices = np.array([digest([key]) for key in device_identities(batch)], np.int64)
+    hashes = batch.times[rows] + np.repeat(devices, batch.runs[:, 2] - batch.runs[:, 1])
+    if not by_name:
+        yield rows, hashes
+        return
+    for name, column in zip(batch.names, batch.columns, strict=True):
+        filled = column.present()[rows]
+        yield rows[filled], hashes[filled] + digest(name)
+
+
+class _Keys(NamedTuple):
+    """Which points a batch has, without their values."""
+
+    devices: NDArray[np.int64]  # the index's number for the device of each run
+    bounds: NDArray[np.int64]  # where each run starts and stops in `times` and `rows`
+    times: NDArray[np.int64]
+    rows: Rows
+    filled: dict[str, NDArray[np.uint8] | None]  # for each column a bit a row; None if it has no null
+    origin_rows: Any
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    """The batches of one block of the input. Once they have left memory, it has places in the spill file."""
+
+    batches: Sequence[Batch]
+    again: Again | None
+    origins: list[Origin]  # without their rows
+    devices: list[NDArray[np.int64]] | None = None
+    keys: list[_Keys] | int | None = None
+    columns: int | None = None
+
+
+class DuplicateIndex:
+    """Holds each block of a load against all earlier ones, in memory that does not grow with their rows.
+
+    It keeps each device's span of times, which rows that come in order never reach into. For a block that
+    does, the earlier blocks near it are looked at again. Those that cannot be made again have left their
+    times in a temporary file, and ``read_back`` asks the server for their values.
+    """
+
+    def __init__(self, last_wins: bool, read_back: ReadBack) -> None:
+        self._last_wins, self._read_back = last_wins, read_back
+        self._spill = SpillFile()
+        self._in_memory: list[_Block] = []
+        self._device_numbers: dict[Hashable, int] = {}
+        self._spans = np.empty((0, 2), np.int64)
+        # Each earlier batch's block and position there, and its `_extent`.
+        self._entries: list[tuple[_Block, int]] = []
+        self._extents = np.empty((0, 5), np.int64)
+
+    def add(self, batches: Sequence[Batch], again: Again | None) -> list[Resolved]:
+        """Resolve a block, whose batches share no series, and remember it."""
+        devices = None
+        twins: list[_Twins | None] = [None] * len(batches)
+        if self._in_memory:  # A load of one block pays for no index.
+            self._enter(self._in_memory[-1])
+            devices = list(map(self._number_devices, batches))
+            twins = self._search(batches, devices)
+        resolved = [
+            merge_rows(batch, self._last_wins) if found is None else found.resolve()
+            for batch, found in zip(batches, twins, strict=True)
+        ]
+        origins = [replace(Origin.of(batch), rows=None) for batch in batches]
+        self._in_memory.append(_Block([each.batch for each in resolved], again, origins, devices))
+        return resolved
+
+    def release(self) -> None:
+        """Let go of all blocks, which must have been sent, but the last: the next one often adjoins it."""
+        for block in self._in_memory[:-1]:
+            block.keys = None if block.again else self._spill.save(self._keys(block))
+            block.batches, block.devices = (), None
+        del self._in_memory[:-1]
+
+    def close(self) -> None:
+        self._in_memory, self._entries = [], []
+        self._spill.close()
+
+    def _number_devices(self, batch: Batch) -> NDArray[np.int64]:
+        known = self._device_numbers
+        numbers = [known.setdefault(key, len(known)) for key in device_identities(batch)]
+        self._spans = _with_room(self._spans, len(known), _NO_SPAN)
+        return np.array(numbers, np.int64)
+
+    def _enter(self, block: _Block) -> None:
+        block.devices = block.devices or list(map(self._number_devices, block.batches))
+        for position, (batch, devices) in enumerate(zip(block.batches, block.devices, strict=True)):
+            spans, known = batch.spans(), self._spans
+            known[devices, 0] = np.minimum(known[devices, 0], spans[:, 0])
+            known[devices, 1] = np.maximum(known[devices, 1], spans[:, 1])
+            self._extents = _with_room(self._extents, len(self._entries) + 1, 0)
+            self._extents[len(self._entries)] = _extent(batch, devices, spans)
+            self._entries.append((block, position))
+
+    def _search(
+        self, batches: Sequence[Batch], devices: Sequence[NDArray[np.int64]]
+    ) -> list["_Twins | None"]:
+        twins: list[_Twins | None] = [None] * len(batches)
+        near = defaultdict(list)
+        for index, (batch, numbers) in enumerate(zip(batches, devices, strict=True)):
+            if entries := self._entries_near(batch, numbers):
+                twins[index] = found = _Twins(batch, _keys_of(batch, numbers), self._last_wins)
+                for entry in entries:
+                    near[entry].append(found)
+        loaded: _Block | None = None
+        # The first value to be found for a point is the one that counts.
+        for entry in sorted(near, reverse=self._last_wins):
+            block, position = self._entries[entry]
+            for found in near[entry]:
+                if not found.unmatched:
+                    continue
+                if block is not loaded:
+                    loaded, keys, columns = block, self._keys(block), None
+                if matches := found.match(keys[position]):
+                    origin = replace(block.origins[position], rows=keys[position].origin_rows)
+                    if block.batches or block.again:
+                        columns = columns or self._columns(block)
+                        found.compare(matches, columns[position], origin)
+                    else:
+                        found.for_server.append((matches, origin))
+        for each in filter(None, twins):
+            each.ask_server(self._read_back)
+        return twins
+
+    def _entries_near(self, batch: Batch, devices: NDArray[np.int64]) -> list[int]:
+        spans, known = batch.spans(), self._spans[devices]
+        spans[:, 0], spans[:, 1] = np.maximum(spans[:, 0], known[:, 0]), np.minimum(spans[:, 1], known[:, 1])
+        reaching = spans[:, 0] <= spans[:, 1]
+        if not reaching.any():
+            return []
+        first, last, lowest, highest, names = _extent(batch, devices[reaching], spans[reaching])
+        firsts, lasts, lows, highs, their_names = self._extents[: len(self._entries)].T
+        near = (firsts <= last) & (first <= lasts) & (lows <= highest) & (lowest <= highs)
+        entries: list[int] = np.flatnonzero(near & (their_names & names != 0)).tolist()
+        return entries
+
+    def _keys(self, block: _Block) -> list[_Keys]:
+        if isinstance(block.keys, int):
+            saved: list[_Keys] = self._spill.load(block.keys)
+            return saved
+        if block.keys is not None:
+            return block.keys
+        batches = self._batches(block)
+        keys = list(map(_keys_of, batches, block.devices or map(self._number_devices, batches)))
+        block.keys = keys if block.batches else self._spill.save(keys)
+        return keys
+
+    def _columns(self, block: _Block) -> list[dict[str, Column]]:
+        if block.columns is not None:
+            saved: list[dict[str, Column]] = self._spill.load(block.columns)
+            return saved
+        columns = [dict(zip(batch.names, batch.columns, strict=True)) for batch in self._batches(block)]
+        if not block.batches:
+            block.columns = self._spill.save(columns)
+        return columns
+
+    def _batches(self, block: _Block) -> Sequence[Batch]:
+        if block.batches or block.again is None:
+            return block.batches
+        return [merge_rows(batch, self._last_wins).batch for batch in block.again()]
+
+
+_Matches = dict[str, tuple[Rows, Rows]]
+"""For each column, rows of a batch and the rows of an earlier one that have the same points."""
+
+
+class _Twins:
+    """What earlier batches have given for the points of one batch."""
+
+    def __init__(self, batch: Batch, keys: _Keys, last_wins: bool) -> None:
+        self._batch, self._keys, self._last_wins = batch, keys, last_wins
+        self._columns = dict(zip(batch.names, batch.columns, strict=True))
+        self._seen: dict[str, NDArray[np.bool_]] = {}
+        self.for_server: list[tuple[_Matches, Origin]] = []
+        self._conflicts: list[Conflict] = []
+        self.unmatched = batch.points()
+
+    def match(self, earlier: _Keys) -> _Matches:
+        """The cells that have a twin there, and had none so far."""
+        keys, matches = self._keys, {}
+        _, runs, their_runs = np.intersect1d(keys.devices, earlier.devices, True, return_indices=True)
+        ours, theirs = shared_times(keys.times, keys.bounds[runs], earlier.times, earlier.bounds[their_runs])
+        rows, twins = keys.rows[ours], earlier.rows[theirs]
+        for name, column in self._columns.items() if len(rows) else ():
+            if name in earlier.filled:
+                seen = self._seen.setdefault(name, np.zeros(len(column), np.bool_))
+                both = column.present()[rows] & ~seen[rows]
+                if (bits := earlier.filled[name]) is not None:
+                    both &= np.unpackbits(bits).view(np.bool_)[twins]
+                if both.any():
+                    matches[name] = rows[both], twins[both]
+                    seen[rows[both]] = True
+                    self.unmatched -= int(both.sum())
+        return matches
+
+    def compare(self, matches: _Matches, columns: Mapping[str, Column], origin: Origin) -> None:
+        for name, (rows, twins) in matches.items():
+            differs = compare(self._columns[name], rows, columns[name], twins) == _DIFFERENT
+            if differs.any():
+                self._conflicts.append(
+                    _conflict(self._batch, name, rows[differs], twins[differs], columns[name], origin)
+                )
+
+    def ask_server(self, read_back: ReadBack) -> None:
+        """Compare the matches whose earlier values only the server has."""
+        if not self.for_server:
+            return
+        batch = self._batch
+        wanted = np.concatenate([rows for matches, _ in self.for_server for rows, _ in matches.values()])
+        runs = np.isin(batch.runs[:, 0], device_numbers(batch)[wanted])
+        stored = read_back(batch.replace(runs=batch.runs[runs]))
+        for name, column in self._columns.items():
+            differing = column.present() if stored is None else stored.compare(name, column) == _DIFFERENT
+            for matches, origin in self.for_server:
+                rows, twins = matches.get(name, (wanted[:0], wanted[:0]))
+                if (differs := differing[rows]).any():
+                    conflict = _conflict(batch, name, rows[differs], twins[differs], None, origin)
+                    columns = () if stored is None else stored.by_type[name]
+                    values = [each.value(int(conflict.rows[0])) for each in columns]
+                    value = next((value for value in values if value is not None), None)
+                    self._conflicts.append(conflict._replace(twin_value=value))
+
+    def resolve(self) -> Resolved:
+        batch, conflicts = self._batch, self._conflicts
+        if not self._last_wins:
+            columns = dict(self._columns)
+            for conflict in conflicts:
+                columns[conflict.name] = columns[conflict.name].without(conflict.rows)
+                self._seen[conflict.name][conflict.rows] = False
+            batch = batch.replace(columns=columns.values())
+        elif batch.repeats:  # Only a point's first value here overwrites that of an earlier batch.
+            later = {
+                name: overwriting_rows(batch.select([index]), equal_too=True)
+                for index, name in enumerate(batch.names)
+            }
+            conflicts = [each._replace(rows=np.setdiff1d(each.rows, later[each.name])) for each in conflicts]
+        resolved = merge_rows(batch, self._last_wins, self._seen)
+        resolved.conflicts += conflicts
+        return resolved
+
+
+def _conflict(
+    batch: Batch, name: str, rows: Rows, twins: Rows, values: Column | None, origin: Origin
+) -> Conflict:
+    """Puts first the row that comes first in the input."""
+    first = int(np.argmin(Origin.of(batch).rows_of(name, rows)))
+    twin = int(twins[first])
+    return Conflict(
+        batch, name, np.roll(rows, -first), None if values is None else values.value(twin), origin, twin
+    )
+
+
+def _keys_of(batch: Batch, devices: NDArray[np.int64]) -> _Keys:
+    rows, lengths = batch.row_numbers(), batch.runs[:, 2] - batch.runs[:, 1]
+    stops = lengths.cumsum()
+    filled = {
+        name: np.packbits(column.present()) if column.null_count else None
+        for name, column in zip(batch.names, batch.columns, strict=True)
+    }
+    bounds = np.stack([stops - lengths, stops], axis=1)
+    return _Keys(devices, bounds, batch.times[rows], rows, filled, Origin.of(batch).rows)
+
+
+def _extent(batch: Batch, devices: NDArray[np.int64], spans: NDArray[np.int64]) -> tuple[int, ...]:
+    """The first and last time, the lowest and highest device number, and a bit for each column's name."""
+    if not len(devices):
+        return 0, 0, 0, 0, 0
+    names = sum({1 << hash(name) % 63 for name in batch.names})
+    return int(spans.min()), int(spans.max()), int(devices.min()), int(devices.max()), names
+
+
+def _with_room(table: NDArray[np.int64], rows: int, blank: Any) -> NDArray[np.int64]:
+    if rows <= len(table):
+        return table
+    return np.concatenate([table, np.full((rows, table.shape[1]), blank, np.int64)])
+
+
+def series_text(devices: Devices, key: Any, name: str) -> str:
+    """A series as messages name it. ``key`` is one of ``devices.keys``."""
+    if devices.table is None:
+        return f"{key}.{tree_node(name)}"
+    tags = [f"{tag}={text!r}" for tag, text in zip(devices.tag_names, key, strict=True)]
+    return f"{devices.table}.{name}" + (f" of {', '.join(tags)}" if tags else "")
+
+
+def time_text(tick: int, clock: TimeConverter) -> str:
+    """ISO 8601 in the pool's zone, or the bare number if no calendar reaches it."""
+    seconds, fraction = divmod(tick, clock.per_second)
+    try:
+        text = (
+            (datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)).astimezone(clock.zone).isoformat()
+        )
+    except OverflowError:
+        return str(tick)
+    return f"{text[:19]}.{fraction:0{len(str(clock.per_second)) - 1}}{text[19:]}" if fraction else text
