@@ -153,14 +153,16 @@ def test_a_broker_that_wants_no_keepalive_is_not_dropped():
         with listener.accept()[0] as client:
             client.recv(1000)
             client.sendall(bytes([0x20, 6, 0, 0, 3, 0x13, 0, 0]))  # CONNACK with a Server Keep Alive of 0
-            while client.recv(2) == b"\xc0\0":
-                time.sleep(0.1)
-                client.sendall(b"\xd0\0")
+            while data := client.recv(1000):
+                if data.endswith(b"\xc0\0"):  # a ping, which follows a message of QoS 0
+                    time.sleep(0.7)
+                    client.sendall(b"\xd0\0")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         in_thread(serve, listener)
-        with MqttPool(f"127.0.0.1:{listener.getsockname()[1]}", protocol=5, keepalive=2) as pool:
-            time.sleep(1.3)
+        with MqttPool(f"127.0.0.1:{listener.getsockname()[1]}", protocol=5) as pool:
+            pool.publish("t", b"", qos=0).result(20)
+            eventually(lambda: not pool.stats().busy)
             assert (pool.stats().size, pool.stats().discarded) == (1, 0)
 
 
