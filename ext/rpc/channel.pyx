@@ -1,4 +1,4 @@
-"""A request sent and its reply read in one call without the GIL.
+"""`Channel`: sends a request and reads its reply in one call, without the GIL.
 
 Beside a busy Python thread, each return from a system call waits a whole switch interval for the GIL.
 A round trip made here pays that once.
@@ -59,7 +59,7 @@ cdef enum:
     PREFIX_SIZE = 4
     FIRST_READ_SIZE = 16384
     # A signal that goes to another thread interrupts no system call here, so wake and look for one.
-    NAP_MILLISECONDS = 200
+    SIGNAL_CHECK_MS = 200
 
 
 cdef int fail(int code) except -1 with gil:
@@ -88,7 +88,7 @@ cdef int wait_until_ready(int fd, short events, double deadline) except -1 nogil
         milliseconds = (deadline - monotonic()) * 1000
         if milliseconds <= 0:
             fail(ETIMEDOUT)
-        if is_ready(fd, events, <int>min(milliseconds + 1, <double>NAP_MILLISECONDS)):
+        if is_ready(fd, events, <int>min(milliseconds + 1, <double>SIGNAL_CHECK_MS)):
             return 0
         run_signal_handlers()
 
@@ -113,8 +113,8 @@ cdef Py_ssize_t receive_between(
     cdef Py_ssize_t total = 0
     cdef ssize_t received
     while total < least:
-        # A blocking read ends after one nap by itself, which saves a poll unless the deadline is nearer.
-        if (deadline - monotonic()) * 1000 < NAP_MILLISECONDS:
+        # A blocking read times out after that interval, which saves a poll unless the deadline is nearer.
+        if (deadline - monotonic()) * 1000 < SIGNAL_CHECK_MS:
             wait_until_ready(fd, POLLIN, deadline)
         received = recv(fd, out + total, most - total, 0)
         if received == 0:
@@ -134,13 +134,13 @@ cpdef Py_ssize_t frame_size(const uint8_t* prefix, Py_ssize_t limit) except -1:
     cdef uint32_t length = load_int32(prefix)
     if length > limit:
         if prefix[0] == 0x15 and prefix[1] == 0x03:
-            raise OSError("the server expects TLS: pass ssl=True or use an iotdbs:// URL")
+            raise OSError("the server expects TLS: begin its URL with iotdbs://")
         raise OSError(f"the reply claims {length:,} bytes, over the limit of {limit:,}; is this IoTDB?")
     return PREFIX_SIZE + <Py_ssize_t>length
 
 
 cdef class Channel:
-    """Owns a connected socket. It serves one thread at a time. Timeouts cover a whole call."""
+    """Frames over a connected socket, which it owns. One thread uses it. A timeout covers a whole call."""
 
     cdef object socket
     cdef int fd
@@ -148,12 +148,12 @@ cdef class Channel:
     cdef public double answered_after
 
     def __init__(self, connected):
-        cdef timeval nap = timeval(0, NAP_MILLISECONDS * 1000)
+        cdef timeval interval = timeval(0, SIGNAL_CHECK_MS * 1000)
         connected.setblocking(True)
         self.socket = connected
         self.fd = connected.fileno()
         suppress_sigpipe(self.fd)
-        if setsockopt(self.fd, SOL_SOCKET, SO_RCVTIMEO, &nap, sizeof(nap)) != 0:
+        if setsockopt(self.fd, SOL_SOCKET, SO_RCVTIMEO, &interval, sizeof(interval)) != 0:
             fail(errno)
 
     def exchange(self, bytes request not None, double timeout, Py_ssize_t limit):
@@ -206,7 +206,7 @@ cdef class Channel:
             send_all(self.fd, start, size, monotonic() + timeout)
 
     def receive(self, Py_ssize_t most, double timeout):
-        """At least one byte."""
+        """Reads at least one byte."""
         cdef bytes data = new_buffer(most)
         cdef uint8_t* start = buffer_start(data)
         cdef Py_ssize_t received
@@ -215,7 +215,7 @@ cdef class Channel:
         return data[:received]
 
     def require_quiet(self):
-        """Raises ConnectError if the peer has closed, or has spoken unasked."""
+        """Raises ConnectError if the peer has closed, or has sent bytes unasked."""
         require_quiet(self.fd)
 
     def hung_up(self):

@@ -1,4 +1,4 @@
-"""A row's values as IoTDB's MQTT service must read them: JSON, each of whose items it parses as text."""
+"""Encodes a row's values as JSON for IoTDB's MQTT service, which parses each item from its text."""
 
 from cpython.conversion cimport PyOS_double_to_string
 from cpython.mem cimport PyMem_Free

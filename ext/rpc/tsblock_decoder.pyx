@@ -23,7 +23,7 @@ cdef enum:
     MAX_ROWS = 1 << 20
     MAX_BLOCK_BYTES = 1 << 28
     MAX_PAGE_BYTES = 0x7FFFFFFF  # offsets are 32 bits wide
-    # A page may take this much, and for each byte sent what 1,000 rows of null take: five bytes for 9,000.
+    # A page may take this much, plus an allowance a byte sent: 1,000 nulls come as 5 bytes and take 9,000.
     FREE_PAGE_BYTES = 1 << 26
     MAX_EXPANSION = 2048
     MAX_NESTING = 4
@@ -68,6 +68,8 @@ cdef void spread(uint8_t* out, const uint8_t* data, const uint8_t* present, Py_s
 
 @cython.final
 cdef class Decoder:
+    """Reads blocks into vectors, within a bound on the memory that they may expand to."""
+
     cdef Cursor cursor
     cdef Py_ssize_t block_room, page_room
     cdef int sent_kind  # the type that the block gives for the column being read

@@ -1,4 +1,4 @@
-"""A decoded column of a query result, and its ways out: Python objects or Arrow's buffers."""
+"""`Vector`: a decoded column of a query result, convertible to Python objects or Arrow's buffers."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.datetime cimport date_new, datetime_new, import_datetime

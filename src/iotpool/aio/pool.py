@@ -1,4 +1,4 @@
-"""The awaited pool and session."""
+"""`AsyncSessionPool` and `AsyncSession`."""
 
 import copy
 import inspect
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from iotpool.aio.result import AsyncResult
-from iotpool.aio.threads import Gate, Opened, Threads, close
+from iotpool.aio.threads import AsyncWrapper, Limiter, Threads, close
 from iotpool.aio.writer import AsyncWriter
 from iotpool.cluster.settings import Settings
 from iotpool.data.rows import RowRecord, Tablet
@@ -29,10 +29,10 @@ T = TypeVar("T")
 _SPARE_THREADS = 16
 
 
-class _Calls(Opened[S]):
+class _Calls(AsyncWrapper[S]):
     """What a pool and a borrowed session share. See `Session` for the meaning of each method."""
 
-    _gate: Gate
+    _limiter: Limiter
 
     async def insert_record(self, target: str, record: RowRecord) -> None:
         await self._call(Session.insert_record, target, _snapshot(record))
@@ -51,10 +51,10 @@ class _Calls(Opened[S]):
         """A frame is too large to copy, so a cancelled task waits until the write has stopped."""
         stop = threading.Event()
         write = partial(_write_frame, await self._opened(), stop, frame, target, **options)
-        return await self._threads.run(write, gate=self._gate, stop=stop)
+        return await self._threads.run(write, limiter=self._limiter, stop=stop)
 
     async def read_frame(self, target: str, **options: Any) -> Any:
-        return await self._call(partial(Session.read_frame, **_own(options)), target)
+        return await self._call(partial(Session.read_frame, **_copy_value(options)), target)
 
     async def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
         await self._call(Session.execute, sql, _snapshot_params(params))
@@ -63,14 +63,16 @@ class _Calls(Opened[S]):
         self, sql: str, params: Sequence[Any] = (), *, timeout: float | None = None
     ) -> AsyncResult:
         start = partial((await self._opened()).query, sql, _snapshot_params(params), timeout=timeout)
-        return AsyncResult(self._threads, await self._threads.run(start, gate=self._gate, undo=close))
+        return AsyncResult(self._threads, await self._threads.run(start, limiter=self._limiter, undo=close))
 
     async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
-        return await self._threads.run(partial(method, await self._opened(), *arguments), gate=self._gate)
+        return await self._threads.run(
+            partial(method, await self._opened(), *arguments), limiter=self._limiter
+        )
 
     async def _copy(self, make: Callable[[], T]) -> T:
         """An insert outlives a cancelled task, whose data may then change, so it works on a copy."""
-        return await self._threads.run(make, gate=self._gate, stop=threading.Event())
+        return await self._threads.run(make, limiter=self._limiter, stop=threading.Event())
 
 
 class AsyncSession(_Calls[Session]):
@@ -81,29 +83,29 @@ class AsyncSession(_Calls[Session]):
     def __init__(self, pool: "AsyncSessionPool") -> None:
         super().__init__(pool._threads)
         self._pool = pool
-        self._gate = Gate(1)
+        self._limiter = Limiter(1)
 
     async def _create(self) -> Session:
         pool = await self._pool._opened()
-        return await self._threads.run(pool.session, gate=self._pool._gate, undo=close)
+        return await self._threads.run(pool.session, limiter=self._pool._limiter, undo=close)
 
 
 class AsyncSessionPool(_Calls[SessionPool]):
-    """Takes the arguments of `SessionPool`, and has its methods as coroutines. It serves one event loop."""
+    """A `SessionPool` for one event loop. It takes the same arguments, and its methods are coroutines."""
 
     def __init__(self, url: str | Iterable[str] = "127.0.0.1:6667", **options: Any) -> None:
         super().__init__(Threads())
         url = list(url) if isinstance(url, Iterator) else url
         self._settings = Settings.parse(url, **options)
         self._connect = partial(SessionPool, url, **options)
-        self._gate = Gate(0)
+        self._limiter = Limiter(0)
 
     __init__.__signature__ = inspect.signature(SessionPool.__init__)  # type: ignore[attr-defined]
 
     async def insert_record(self, target: str, record: RowRecord) -> None:
-        """Calls that find no free session travel together, and each still gets its own verdict."""
+        """Calls that find no free session share a request, and each still gets its own outcome."""
         job = (self._value or await self._opened())._submit_record(target, record)
-        await self._threads.wait(job, withdraw=True)
+        await self._threads.wait(job, cancel_job=True)
         job.result()
 
     def session(self) -> AsyncSession:
@@ -125,7 +127,7 @@ class AsyncSessionPool(_Calls[SessionPool]):
     async def resize(self, min_size: int | None = None, max_size: int | None = None) -> None:
         pool = await self._opened()
         await self._threads.run(partial(pool.resize, min_size, max_size))
-        self._fit_gate(pool)
+        self._fit_limiter(pool)
 
     async def disconnect(self) -> None:
         await self._threads.run((await self._opened()).disconnect)
@@ -137,16 +139,16 @@ class AsyncSessionPool(_Calls[SessionPool]):
         try:
             await super().close()
         finally:
-            self._threads.retire()
+            self._threads.shut_down()
 
     async def _create(self) -> SessionPool:
         pool = await self._threads.run(self._connect, undo=close)
-        self._fit_gate(pool)
+        self._fit_limiter(pool)
         return pool
 
-    def _fit_gate(self, pool: SessionPool) -> None:
-        self._gate.timeout = pool.client.caller.pool.wait_timeout
-        self._gate.widen(pool.stats().max_size + _SPARE_THREADS)
+    def _fit_limiter(self, pool: SessionPool) -> None:
+        self._limiter.timeout = pool.client.caller.pool.wait_timeout
+        self._limiter.grow_to(pool.stats().max_size + _SPARE_THREADS)
 
     def __repr__(self) -> str:
         addresses = [str(address) for address in self._settings.addresses]
@@ -180,16 +182,18 @@ def _write_frame(
 def _snapshot(rows: R) -> R:
     if not isinstance(rows, RowRecord | Tablet):
         return rows  # The insert says what is wrong with it.
-    return replace(rows, **{name: _own(getattr(rows, name)) for name in rows.__slots__})
+    return replace(rows, **{name: _copy_value(getattr(rows, name)) for name in rows.__slots__})
 
 
 def _snapshot_params(params: Sequence[Any]) -> Sequence[Any]:
-    return list(map(_own, params)) if isinstance(params, list | tuple) else params
+    return list(map(_copy_value, params)) if isinstance(params, list | tuple) else params
 
 
-def _own(value: Any) -> Any:
+def _copy_value(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: _own(item) for name, item in value.items()}
+        return {name: _copy_value(item) for name, item in value.items()}
     if isinstance(value, memoryview):
         return np.array(value).data
-    return value.copy() if hasattr(value, "copy") else copy.copy(value) if hasattr(value, "append") else value
+    if hasattr(value, "copy"):
+        return value.copy()
+    return copy.copy(value) if hasattr(value, "append") else value  # array.array has no copy()

@@ -1,17 +1,20 @@
-"""A `Result` whose pages are awaited."""
+"""The result of a query, for asyncio."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from iotpool.aio.threads import Opened, Threads
+from iotpool.aio.threads import AsyncWrapper, Threads
 from iotpool.query.result import Result, Row
 
 T = TypeVar("T")
 
 
-class AsyncResult(Opened[Result]):
-    """Cancelling a read closes the result, since the page on its way would be missing from the next."""
+class AsyncResult(AsyncWrapper[Result]):
+    """A `Result` whose pages are awaited.
+
+    Cancelling a read closes the result, since the next read would miss the page that was on its way.
+    """
 
     _CLOSES_IN_BACKGROUND = True
 

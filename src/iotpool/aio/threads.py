@@ -21,6 +21,8 @@ C = TypeVar("C", bound=Closable)
 
 
 class Threads:
+    """The threads of one async pool, and the waiting for their results on the event loop."""
+
     def __init__(self) -> None:
         # No limit: the call that would free a session must never queue behind calls that wait for one.
         self._executor: ThreadPoolExecutor | None = ThreadPoolExecutor(
@@ -32,21 +34,21 @@ class Threads:
     def start(self, call: Callable[[], T]) -> Future[T]:
         if (executor := self._executor) is not None:
             return executor.submit(call)
-        # After `retire`, a result that has arrived can still be read.
+        # After `shut_down`, a result that has arrived can still be read.
         return ThreadPoolExecutor(1, thread_name_prefix="iotpool-aio").submit(call)
 
-    def retire(self) -> None:
+    def shut_down(self) -> None:
         """An executor's threads end once nobody refers to it."""
         self._executor = None
 
-    async def wait(self, job: Future[T], *, withdraw: bool = False) -> None:
-        """Wakes the loop once for many jobs. With `withdraw`, a cancelled task cancels its job."""
+    async def wait(self, job: Future[T], *, cancel_job: bool = False) -> None:
+        """Awaits a job, waking the loop once for many. With `cancel_job`, cancelling the task cancels it."""
         waiter = asyncio.get_running_loop().create_future()
         job.add_done_callback(lambda _: self._note_end(waiter))
         try:
             await waiter
         except asyncio.CancelledError:
-            if withdraw:
+            if cancel_job:
                 job.cancel()
             raise
 
@@ -69,24 +71,24 @@ class Threads:
         self,
         call: Callable[[], T],
         *,
-        gate: "Gate | None" = None,
+        limiter: "Limiter | None" = None,
         undo: Callable[[T], object] | None = None,
         stop: threading.Event | None = None,
     ) -> T:
-        """If the task is cancelled, `undo` gets what the call returns.
+        """Runs a call on a thread. If the task is cancelled, `undo` gets what the call returns.
 
         A call that reads the caller's data has `stop`, which is then set, and the task waits for its end.
         """
-        if gate is not None:
-            await gate.enter()
+        if limiter is not None:
+            await limiter.acquire()
         try:
             job = self.start(call)
         except BaseException:
-            if gate is not None:
-                gate.leave()
+            if limiter is not None:
+                limiter.release()
             raise
-        if gate is not None:
-            job.add_done_callback(partial(gate.leave_from_thread, asyncio.get_running_loop()))
+        if limiter is not None:
+            job.add_done_callback(partial(limiter.release_from_thread, asyncio.get_running_loop()))
         try:
             await self.wait(job)
         except asyncio.CancelledError:
@@ -101,36 +103,36 @@ class Threads:
         return job.result()
 
 
-class Gate:
-    """Keeps tasks that would only wait for a session on the loop, where they cost no thread."""
+class Limiter:
+    """A semaphore on the calls that run at once. Other tasks wait on the loop, where they cost no thread."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, limit: int) -> None:
         self.timeout: float | None = None
-        self._width = width
-        self._places = asyncio.Semaphore(width)
+        self._limit = limit
+        self._semaphore = asyncio.Semaphore(limit)
 
-    async def enter(self) -> None:
+    async def acquire(self) -> None:
         try:
             async with asyncio.timeout(self.timeout):
-                await self._places.acquire()
+                await self._semaphore.acquire()
         except TimeoutError as error:
             raise PoolTimeout(f"no session became free within {self.timeout:g} s") from error
 
-    def leave(self) -> None:
-        self._places.release()
+    def release(self) -> None:
+        self._semaphore.release()
 
-    def leave_from_thread(self, loop: asyncio.AbstractEventLoop, _: object) -> None:
+    def release_from_thread(self, loop: asyncio.AbstractEventLoop, _: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self.leave)
+            loop.call_soon_threadsafe(self.release)
 
-    def widen(self, width: int) -> None:
-        while self._width < width:
-            self._width += 1
-            self.leave()
+    def grow_to(self, limit: int) -> None:
+        while self._limit < limit:
+            self._limit += 1
+            self.release()
 
 
-class Opened(Generic[C]):
-    """Stands for a blocking object, which is made by ``async with``, by ``await`` or on first use."""
+class AsyncWrapper(Generic[C]):
+    """The async face of a blocking object, which is made by ``async with``, by ``await`` or on first use."""
 
     _CLOSES_IN_BACKGROUND: ClassVar[bool] = False
     """Whether a cancelled task may leave without waiting for the close."""

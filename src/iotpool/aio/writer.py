@@ -1,11 +1,11 @@
-"""A `Writer` whose producers await room."""
+"""The batching writer, for asyncio."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from iotpool.aio.threads import Opened, Threads
+from iotpool.aio.threads import AsyncWrapper, Threads
 
 if TYPE_CHECKING:
     from iotpool.writer import Writer, WriterStats
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 _ROWS_BETWEEN_YIELDS = 1024
 
 
-class AsyncWriter(Opened["Writer"]):
-    """A row is accepted when `write` returns, and not at all if its task was cancelled."""
+class AsyncWriter(AsyncWrapper["Writer"]):
+    """A `Writer` whose callers await room. A cancelled `write` has not accepted its row."""
 
     def __init__(self, threads: Threads, create: Callable[[], Awaitable["Writer"]]) -> None:
         super().__init__(threads)
@@ -55,4 +55,4 @@ class AsyncWriter(Opened["Writer"]):
         if self._rows % _ROWS_BETWEEN_YIELDS == 0:  # A producer that never waits must not hog the loop.
             await asyncio.sleep(0)
         while not try_write(*row):
-            await self._threads.wait(writer.room(), withdraw=True)
+            await self._threads.wait(writer.room(), cancel_job=True)
