@@ -27,6 +27,7 @@ cdef class Column:
     cdef readonly Py_ssize_t length, null_count
     cdef readonly object values
     cdef object validity, offsets, indices
+    cdef object is_wide  # None until `has_wide_integer` has looked
 
     cdef copy_validity(self, validity, Py_ssize_t first_bit)
     cdef check_indices(self)

@@ -262,12 +262,13 @@ cdef class Column:
         """Whether the server would change a value if the series turned out to be DOUBLE."""
         cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
         cdef Py_ssize_t row
-        if self.cells.type == INT64:
-            for row in range(self.length):
+        cdef bint is_wide = False
+        if self.is_wide is None:
+            for row in range(self.length if self.cells.type == INT64 else 0):
                 load_cell(&self.cells, row, &cell)
-                if not fits_double(cell.integer) and is_present(&self.cells, row):
-                    return True
-        return False
+                is_wide |= not fits_double(cell.integer) and is_present(&self.cells, row)
+            self.is_wide = is_wide
+        return self.is_wide
 
     def text_bytes(self):
         """At least as many bytes as any one cell has; cheap, since it reads no cell."""

@@ -134,6 +134,11 @@ def device_path(prefix: str, *names: object) -> str:
     return tag_path(join_path(split_path(prefix)[1:]), [None] * len(names), names)
 
 
+def series_name(target: str, name: str, *, table: bool) -> str:
+    """How errors call a field of a table or device."""
+    return f"{target}.{name if table else tree_node(name)}"
+
+
 def sql_path(path: str) -> str:
     """A path with every node quoted, so that none can be read as a keyword."""
     return ".".join(["root", *map(backquote, split_path(path)[1:])])

@@ -12,24 +12,24 @@ from iotpool.data.names import is_plain
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
 from iotpool.pool.process import after_fork
+from iotpool.protocol import versions
 from iotpool.schema.introspect import describe_table, find_series, find_templates
 
 MAX_TARGETS = 200_000
-_LIFETIME = 60.0
-# A large fleet's entries live longer, which keeps renewing them to a few percent of the time.
-_LIFETIME_PER_TARGET = 0.01
 # Only a series that another client has just made anew can differ from an entry this young.
 _RECENT = 1.0
-# The oldest server that this is tested on. 2.0.1 reads the name in an insert as a path.
-_TAKES_ANY_TABLE_NAME = (2, 0, 12)
 
-_TYPES = dict(DataType.__members__)
 _Types = tuple[tuple[str, int], ...]
+
+
+def lifetime(targets: int) -> float:
+    """The seconds for which a lookup holds. It grows with a fleet, so that renewing takes a few percent."""
+    return 60.0 + 0.01 * targets
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Series:
-    """What a device or table holds. Devices that are alike share one, so compare by identity."""
+    """The series of a device, or the columns of a table. Devices that are alike share one object."""
 
     types: Mapping[str, int] = field(default_factory=dict)
     tags: tuple[str, ...] = ()
@@ -39,25 +39,13 @@ class Series:
 
 @dataclass(slots=True)
 class Entry:
+    """What the cache knows of one device or table."""
+
     series: Series
     expires: float
-    checked_for_wide: float = -_RECENT
+    checked_for_wide: float = -_RECENT  # when it was last looked up for an integer that a DOUBLE would round
     aligned: bool | None = None  # known only once an old server has refused the other kind
     template: _Types = ()  # what a device template will make of the series that are still missing
-
-
-@lru_cache(maxsize=256)
-def _series(types: _Types) -> Series:
-    return Series(dict(types))
-
-
-def _codes(type_names: Iterable[tuple[str, str]]) -> list[tuple[str, int]]:
-    return [(name, _TYPES[kind]) for name, kind in type_names if kind in _TYPES]
-
-
-@lru_cache(maxsize=256)
-def _series_of(type_names: tuple[tuple[str, str], ...]) -> Series:
-    return _series(tuple(sorted(_codes(type_names))))
 
 
 class SchemaCache:
@@ -91,7 +79,7 @@ class SchemaCache:
         return entry if entry is not None and entry.expires > monotonic() else None
 
     def shared(self, targets: Sequence[str]) -> Series | None:
-        """What these targets hold, if that is known to be the same and none has refused an alignment."""
+        """The series of these targets, if known to be the same and none has refused an alignment."""
         now = monotonic()
         found = {
             entry.series if entry and entry.expires > now and entry.aligned is None else None
@@ -99,59 +87,59 @@ class SchemaCache:
         }
         return found.pop() if len(found) == 1 else None
 
-    def table(self, caller: Executor, name: str) -> Series:
+    def table(self, executor: Executor, name: str) -> Series:
         """A table as it is now; empty if it is missing."""
-        return self._fetch_table(caller, name).series
+        return self._fetch_table(executor, name).series
 
-    def devices(self, caller: Executor, paths: Sequence[str], names: Sequence[str]) -> list[Series]:
+    def devices(self, executor: Executor, paths: Sequence[str], names: Sequence[str]) -> list[Series]:
         """Devices as they are now, with at least those of ``names`` that exist."""
-        return [entry.series for entry in self._fetch_devices(caller, paths, names).values()]
+        return [entry.series for entry in self._fetch_devices(executor, paths, names).values()]
 
-    def entries_for(self, caller: Executor, batches: Sequence[Batch]) -> tuple[dict[str, Entry], bool]:
+    def fetch(self, executor: Executor, targets: Sequence[str], names: Sequence[str]) -> dict[str, Entry]:
+        """Tables or devices as they are now."""
+        if executor.database is None:
+            return self._fetch_devices(executor, targets, names) if targets else {}
+        return {table: self._fetch_table(executor, table) for table in targets}
+
+    def entries_for(self, executor: Executor, batches: Sequence[Batch]) -> tuple[dict[str, Entry], bool]:
         """For each target an entry to trust with these values, and whether all were just fetched."""
-        now = monotonic()
         entries: dict[str, Entry] = {}
-        stale: dict[str, None] = {}
-        names: dict[str, None] = {}
+        doubtful: list[str] = []
         wide: list[str] = []
         for batch in batches:
-            targets = targets_of(batch)
             is_wide = any(map(Column.has_wide_integer, batch.columns))
-            doubtful = self._doubtful(batch, targets, entries, now, is_wide)
-            stale.update(dict.fromkeys(doubtful))
-            names.update(dict.fromkeys(batch.names))
-            wide += doubtful if is_wide else ()
-        if stale and caller.database is None:
-            entries.update(self._fetch_devices(caller, list(stale), list(names)))
-        else:
-            entries.update({table: self._fetch_table(caller, table) for table in stale})
+            targets = self._sort_out(batch, is_wide, entries)
+            doubtful += targets
+            wide += targets if is_wide else ()
+        names = dict.fromkeys(name for batch in batches for name in batch.names)
+        fetched = self.fetch(executor, list(dict.fromkeys(doubtful)), list(names))
         for target in wide:
-            entries[target].checked_for_wide = monotonic()
-        return entries, len(stale) == len(entries)
+            fetched[target].checked_for_wide = monotonic()
+        return entries | fetched, entries.keys() <= fetched.keys()
 
-    def _doubtful(
-        self, batch: Batch, targets: list[str], entries: dict[str, Entry], now: float, wide: bool
-    ) -> list[str]:
-        """Puts live entries into ``entries``, and returns the targets that must be asked about."""
-        doubtful = []
+    def _sort_out(self, batch: Batch, is_wide: bool, trusted: dict[str, Entry]) -> list[str]:
+        """Puts the entries that serve this batch into ``trusted``, and returns its other targets."""
+        now, targets, doubtful = monotonic(), targets_of(batch), []
         unknown: dict[Series, list[int]] = {}
         counts = None
         for run, target in enumerate(targets):
             entry = self.entries.get(target)
-            if entry is None or entry.expires < now or (wide and entry.checked_for_wide + _RECENT < now):
+            if entry is None or entry.expires < now or (is_wide and entry.checked_for_wide + _RECENT < now):
                 doubtful.append(target)
                 continue
-            entries[target] = entry
+            trusted[target] = entry
             if (indexes := unknown.get(entry.series)) is None:
                 indexes = unknown[entry.series] = _unknown_columns(batch, entry.series)
-            if indexes and len(targets) > 1:
-                counts = batch.value_counts() if counts is None else counts
+            # In a fleet, a column that a device lacks matters only if the device has a value in it.
+            if indexes and len(targets) > 1 and counts is None:
+                counts = batch.value_counts()
             if indexes and (counts is None or counts[run, indexes].any()):
                 doubtful.append(target)
         return doubtful
 
-    def learn(self, batches: Iterable[Batch]) -> None:
-        """Note the series that a successful insert has just made."""
+    def learn(self, batches: Iterable[Batch]) -> bool:
+        """Notes the series that a successful insert has made. Returns whether it may have made any."""
+        has_made = False
         for batch in batches:
             entries = list(map(self.entries.get, targets_of(batch)))
             # Another thread may change an entry meanwhile.
@@ -160,80 +148,95 @@ class SchemaCache:
             if not any(unknown.values()):
                 continue
             if batch.devices.table is not None:
-                self.forget([batch])  # asking is cheap, and also tells the order of the tags
+                self.forget([batch])  # Asking is cheap, and also tells the order of the tags.
+                has_made = True
                 continue
             for entry, old, counts in zip(entries, olds, batch.value_counts().tolist(), strict=True):
-                if entry and old and unknown[old]:
-                    made = [index for index in unknown[old] if counts[index]]
+                if entry and old and (made := [index for index in unknown[old] if counts[index]]):
                     new = [(batch.names[index], batch.columns[index].type) for index in made]
-                    entry.series = _series((*old.types.items(), *new))
+                    entry.series, has_made = _shared_series((*old.types.items(), *new)), True
+        return has_made
 
-    def _fetch_table(self, caller: Executor, table: str) -> Entry:
-        if caller.server.version < _TAKES_ANY_TABLE_NAME and not is_plain(table):
+    def _fetch_table(self, executor: Executor, table: str) -> Entry:
+        if not (is_plain(table) or executor.server.has(versions.ANY_TABLE_NAME)):
             raise DataError(
                 f"an IoTDB this old can acknowledge and lose the rows of a table named {table!r};"
                 " use only ASCII letters, digits and _"
             )
         generation = self._generation
-        columns = describe_table(caller, table)
+        columns = describe_table(executor, table)
+
+        def names(wanted: str) -> tuple[str, ...]:
+            return tuple(name for name, _, category in columns if category == wanted)
+
         types = _codes((name, kind) for name, kind, category in columns if category == "FIELD")
-        tags = tuple(name for name, _, category in columns if category == "TAG")
-        attributes = tuple(name for name, _, category in columns if category == "ATTRIBUTE")
-        time = next((name for name, _, category in columns if category == "TIME"), "time")
-        return self._store({table: Series(dict(types), tags, attributes, time)}, {}, generation)[table]
+        series = Series(dict(types), names("TAG"), names("ATTRIBUTE"), *names("TIME"))
+        return self._store({table: series}, {}, generation)[table]
 
     def _fetch_devices(
-        self, caller: Executor, paths: Sequence[str], names: Sequence[str]
+        self, executor: Executor, paths: Sequence[str], names: Sequence[str]
     ) -> dict[str, Entry]:
         now, asked, generation = monotonic(), set(names), self._generation
-        found = find_series(caller, paths, names) if names else {path: {} for path in paths}
+        found = find_series(executor, paths, names) if names else {path: {} for path in paths}
         fetched, expiries = {}, {}
         for path, fields in found.items():
-            fetched[path] = series = _series_of(tuple(fields.items()))
+            fetched[path] = series = _series_by_type_names(tuple(fields.items()))
             # Rows that differ in their fields must not make each other's series unknown again.
             if (old := self.entries.get(path)) and old.expires > now:
                 known = old.series.types.items()
                 if others := [item for item in known if item[0] not in asked and item[0] not in fields]:
                     expiries[path] = old.expires
-                    fetched[path] = _series(tuple(sorted([*series.types.items(), *others])))
-        is_growing = any(not fields.keys() >= asked for fields in found.values())
-        templates = self._known_templates(caller) if is_growing else self._templates
-        entries = self._store(fetched, templates, generation)
+                    fetched[path] = _shared_series(tuple(sorted([*series.types.items(), *others])))
+        if any(not fields.keys() >= asked for fields in found.values()):
+            self._renew_templates(executor)
+        entries = self._store(fetched, self._templates, generation)
         for path, expires in expiries.items():
             entries[path].expires = expires
         return entries
 
-    def _known_templates(self, caller: Executor) -> dict[str, _Types]:
+    def _renew_templates(self, executor: Executor) -> None:
         if monotonic() > self._templates_expire:
-            generation, found = self._generation, find_templates(caller)
-            self._templates = {path: tuple(_codes(fields.items())) for path, fields in found.items()}
+            generation, found = self._generation, find_templates(executor)
+            self._templates = {path: _codes(fields.items()) for path, fields in found.items()}
             with self._lock:
                 if generation == self._generation:
-                    self._templates_expire = monotonic() + (_RECENT if found else _LIFETIME)
-        return self._templates
+                    self._templates_expire = monotonic() + (_RECENT if found else lifetime(0))
 
     def _store(
         self, fetched: Mapping[str, Series], templates: Mapping[str, _Types], generation: int
     ) -> dict[str, Entry]:
         with self._lock:
-            if len(self.entries) + len(fetched) > MAX_TARGETS:
+            if len(self.entries) + len(fetched) > MAX_TARGETS:  # The oldest quarter goes.
                 self.entries = dict(list(self.entries.items())[len(self.entries) // 4 + len(fetched) :])
-            expires = monotonic() + _LIFETIME + _LIFETIME_PER_TARGET * (len(self.entries) + len(fetched))
+            expires = monotonic() + lifetime(len(self.entries) + len(fetched))
             stored = {target: Entry(series, expires) for target, series in fetched.items()}
             for target, entry in stored.items() if templates else ():
                 entry.template = _template_over(target, templates)
-            if generation != self._generation:
-                return stored
-            for target, entry in list(stored.items())[:MAX_TARGETS]:
-                if old := self.entries.pop(target, None):
-                    entry.aligned = old.aligned
-                self.entries[target] = entry
+            if generation == self._generation:
+                for target, entry in list(stored.items())[:MAX_TARGETS]:
+                    if old := self.entries.pop(target, None):
+                        entry.aligned = old.aligned
+                    self.entries[target] = entry
         return stored
 
 
 def targets_of(batch: Batch) -> list[str]:
     """A batch's table, or the device of each of its runs."""
     return batch.device_keys() if batch.devices.table is None else [batch.devices.table]
+
+
+def _codes(type_names: Iterable[tuple[str, str]]) -> _Types:
+    return tuple((name, DataType[kind]) for name, kind in type_names if kind in DataType.__members__)
+
+
+@lru_cache(maxsize=256)
+def _shared_series(types: _Types) -> Series:
+    return Series(dict(types))
+
+
+@lru_cache(maxsize=256)
+def _series_by_type_names(type_names: tuple[tuple[str, str], ...]) -> Series:
+    return _shared_series(tuple(sorted(_codes(type_names))))
 
 
 def _template_over(path: str, templates: Mapping[str, _Types]) -> _Types:
@@ -243,8 +246,7 @@ def _template_over(path: str, templates: Mapping[str, _Types]) -> _Types:
 
 
 def _unknown_columns(batch: Batch, series: Series) -> list[int]:
-    if all(map(series.types.__contains__, batch.names)):
-        return []
+    """The indexes of the typed columns that have no series."""
     return [
         index
         for index, name in enumerate(batch.names)

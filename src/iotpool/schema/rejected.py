@@ -1,13 +1,13 @@
 """Says exactly which cells were not stored, and why."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iotpool.data.batch import Batch
-from iotpool.data.names import tree_node
+from iotpool.data.names import series_name
 from iotpool.errors import DataError, Error, PartialCast, PartialWrite, ServerError
 from iotpool.protocol.status import EXPIRED, WRONG_TYPE
 
@@ -54,8 +54,8 @@ class RejectedCells:
         return sum(int(column.present()[self.rows].sum()) for column in self.batch.columns)
 
     def series(self) -> list[str]:
-        tree = self.batch.devices.table is None
-        return [f"{self.target}.{tree_node(name) if tree else name}" for name in self.batch.names]
+        is_table = self.batch.devices.table is not None
+        return [series_name(self.target, name, table=is_table) for name in self.batch.names]
 
 
 def by_target(batch: Batch) -> Iterator[tuple[str, Batch]]:
@@ -78,6 +78,14 @@ def refuse_whole(batch: Batch, error: DataError | ServerError) -> Iterator[Rejec
             )
 
 
+def summary(failures: Mapping[str, str]) -> str:
+    """The first few series, each with its reason."""
+    shown = [f"{series}: {reason}" for series, reason in list(failures.items())[:_SHOWN]]
+    if len(failures) > _SHOWN:
+        shown.append(f"and {len(failures) - _SHOWN:,} more series")
+    return "; ".join(shown)
+
+
 def error_for(refusals: Sequence[RejectedCells], points: int) -> Error:
     """The one exception that tells a caller who gave this many points of all its refusals."""
     others_stored = sum(refusal.points() for refusal in refusals) < points
@@ -90,10 +98,7 @@ def error_for(refusals: Sequence[RejectedCells], points: int) -> Error:
     for refusal in refusals:
         for series in refusal.series():
             failures.setdefault(series, str(refusal.error.args[0]))
-    shown = [f"{series}: {reason}" for series, reason in list(failures.items())[:_SHOWN]]
-    if len(failures) > _SHOWN:
-        shown.append(f"and {len(failures) - _SHOWN:,} more series")
-    message = "; ".join(shown) + (". All other values were stored" if others_stored else "")
+    message = summary(failures) + (". All other values were stored" if others_stored else "")
     ours = refusals[0].error
     code = first.code if isinstance(first, ServerError) else WRONG_TYPE
     if not isinstance(ours, DataError):
