@@ -1,4 +1,4 @@
-"""The one form in which rows travel: columns, and the order in which to read them."""
+"""`Batch`, the form in which all rows reach the server: columns, and the order in which to read them."""
 
 from libc.stdint cimport int32_t
 
@@ -44,7 +44,7 @@ cdef class Batch:
     equal times in the order given. A part of a batch shares all else and has fewer or shorter runs, so
     row numbers always mean what they meant to the caller.
 
-    ``types`` holds the user's wishes for new series. A column is left out of any tablet in which it is
+    ``types`` has the types that the user declared for new series. A column is left out of any tablet in which it is
     all null, unless its name is in ``kept``. ``repeats`` says that some device has a time twice.
 
     ``source`` belongs to whoever made the batch, and leads from its rows back to those that the user gave.

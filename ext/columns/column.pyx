@@ -114,7 +114,7 @@ cdef void clear_nans(Cells cells, Py_ssize_t length, uint8_t* validity) noexcept
 
 
 cdef class Column:
-    """Values in the server's own domain: TIMESTAMP in its ticks, DATE as yyyymmdd. NaN is null.
+    """One field's values as the server keeps them: TIMESTAMP in its ticks, DATE as yyyymmdd. NaN is null.
 
     Text and BLOB take ``offsets`` into the bytes of ``values``, and with ``indices`` those are the entries
     of a dictionary. Only ``values`` is shared. The rest decides sizes, so it is copied and checked: whatever
@@ -163,7 +163,7 @@ cdef class Column:
             else:
                 with nogil:
                     clear_nans(self.cells, self.length, bitmap)
-        settle_nulls(self)
+        count_nulls(self)
 
     cdef copy_validity(self, validity, Py_ssize_t first_bit):
         cdef Span span = span_of(validity, PyBUF_C_CONTIGUOUS)
@@ -230,7 +230,7 @@ cdef class Column:
         cdef Column column = self.retyped(self.cells.type)
         column.validity = np.packbits(present, bitorder="little")
         column.cells.validity, column.cells.first_bit = <const uint8_t*>address(column.validity), 0
-        settle_nulls(column)
+        count_nulls(column)
         return column
 
     def cast(self, int type):
@@ -255,7 +255,7 @@ cdef class Column:
                         store_fixed(<uint8_t*>column.cells.values, row, &cell)
                     else:
                         clear_bit(validity, row)
-        settle_nulls(column)
+        count_nulls(column)
         return column
 
     def has_wide_integer(self):
@@ -271,7 +271,7 @@ cdef class Column:
         return self.is_wide
 
     def text_bytes(self):
-        """At least as many bytes as any one cell has; cheap, since it reads no cell."""
+        """An upper bound for the bytes of any one cell. It reads no cell."""
         if self.cells.width or self.null_count == self.length:
             return 0
         return int(self.offsets[len(self.offsets) - 1] - self.offsets[0])
@@ -316,7 +316,7 @@ cdef list rows_that_are_not_utf8(Column column):
     return rows
 
 
-cdef void settle_nulls(Column column) noexcept:
+cdef void count_nulls(Column column) noexcept:
     if column.cells.validity != NULL:
         column.null_count = column.length - count_present(&column.cells, 0, column.length)
     if column.null_count == 0:

@@ -103,8 +103,8 @@ cdef int out_of_range() except -1 with gil:
     raise DataError("the time is outside the range that the server can hold; check its unit")
 
 
-# Apart from their callers, since a function with a `with gil` block takes the GIL on every call.
-cdef int other_unit(int64_t number, int64_t per_second, object precision) except -1 with gil:
+# These are functions of their own, since a function with a `with gil` block takes the GIL on every call.
+cdef int wrong_unit(int64_t number, int64_t per_second, object precision) except -1 with gil:
     unit = UNIT_NAMES[per_second]
     raise DataError(
         f"the time {number} looks like {UNIT_WORDS[unit]}, but the server counts {UNIT_WORDS[precision]};"
@@ -113,7 +113,7 @@ cdef int other_unit(int64_t number, int64_t per_second, object precision) except
 
 
 cdef int unitless_float(double number) except -1 with gil:
-    raise DataError(f"the time {number!r} is a float; name its unit, such as time_unit='s'")
+    raise DataError(f"the time {number!r} is a float, whose unit cannot be known; give it, such as time_unit='s'")
 
 
 cdef bint copy_within(int64_t* out, Cells cells, Py_ssize_t count, int64_t low, int64_t high) noexcept nogil:
@@ -168,7 +168,7 @@ cdef class TimeConverter:
         return self if time_unit is None else TimeConverter(self.precision, self.zone_id, time_unit)
 
     def lenient(self, dict rejects not None):
-        """A clock whose column methods note each bad row's reason in ``rejects``, and give it time 0."""
+        """A converter whose column methods note each bad row's reason in ``rejects``, and give it time 0."""
         cdef TimeConverter clock = TimeConverter(self.precision, self.zone_id, self.time_unit)
         clock.day_offsets, clock.rejects = self.day_offsets, rejects
         return clock
@@ -308,7 +308,7 @@ cdef class TimeConverter:
             return number
         while per_second <= GIGA and number >= START_OF_2000 * per_second:
             if number < END_OF_2100 * per_second:
-                other_unit(number, per_second, self.precision)
+                wrong_unit(number, per_second, self.precision)
             per_second *= 1000
         return self.in_range(number)
 
@@ -356,7 +356,7 @@ cdef class TimeConverter:
         if self.zone_id is None:
             if host.timezone or host.altzone:
                 raise DataError(
-                    "a time without a zone could be local or UTC on this host; name its zone with zone_id"
+                    "the time has no zone, and this host is not on UTC; give the zone, such as zone_id='UTC'"
                 )
             return 0
         offset = self.day_offset(floor_divide(local_seconds, DAY))

@@ -1,7 +1,7 @@
 """Checks rows and copies them into a `RowLog`, from any number of threads.
 
-A row is first staged, since reading it can fail or run Python code. Only then is it committed, in one step
-that does neither. So that step needs no lock where there is a GIL.
+A row is first read into a buffer of its own, since reading can fail or run Python code. Only then is it
+copied into the log, in one step that does neither, and so needs no lock where there is a GIL.
 """
 
 cimport cython
@@ -15,7 +15,9 @@ from posix.unistd cimport usleep
 
 from iotpool._core.columns.time_converter cimport TimeConverter
 from iotpool._core.rows.rowlog cimport Head, RowLog, weigh
-from iotpool._core.rows.row_reader cimport Stage, close_stage, open_stage, stage_time, stage_usual, stage_values
+from iotpool._core.rows.row_reader cimport (
+    RowBuffer, free_row, init_row, read_plain_dict, read_time, read_values,
+)
 from iotpool._core.columns.values cimport snapshot
 
 import sys
@@ -30,24 +32,24 @@ cdef enum:
 
 
 @cython.final
-cdef class Entry:
-    """An origin or a layout, with its number in the log that last had it."""
+cdef class Names:
+    """An origin or a layout (see `RowLog`), with its number in the log that last had it."""
 
     cdef tuple stored
     cdef Py_ssize_t weight
     cdef uint64_t log_serial
     cdef uint32_t number
-    cdef Entry layout  # of an origin: its last, which is the best guess for its next
+    cdef Names layout  # of an origin: that of its last row, which its next row is likely to have
     cdef tuple names  # of a layout: as the user spells them
     cdef object options
 
 
 cdef class Accumulator:
-    """The names' rules, and what to do when the log is full, come from a subclass.
+    """Collects rows in a log. A subclass has the rules for names, and says what to do when the log is full.
 
     The log takes rows while its size stays within ``limit``. With ``provisional`` the server's precision is
-    not known, and ``clock`` counts nanoseconds. After each ``stride`` of bytes, the writing thread naps: the
-    threads that send would otherwise wait 5 ms for the GIL at every step.
+    not known, and ``clock`` counts nanoseconds. After each ``stride`` of bytes, the writing thread lets go of
+    the GIL: the threads that send would otherwise wait 5 ms for it at every step.
     """
 
     cdef public Py_ssize_t limit, ripe_size, stride
@@ -57,12 +59,12 @@ cdef class Accumulator:
     cdef uint64_t log_serial
     cdef dict origins, layouts
     cdef Py_ssize_t cached
-    cdef Entry last_layout
+    cdef Names last_layout
 
     def __cinit__(self):
         self.log, self.log_serial, self.origins, self.layouts = RowLog(), 1, {}, {}
         self.limit = self.ripe_size = self.stride = sys.maxsize
-        self.last_layout = Entry.__new__(Entry)
+        self.last_layout = Names.__new__(Names)
         self.last_layout.names, self.last_layout.options = (), NotImplemented
 
     def set_clock(self, TimeConverter clock not None, bint provisional=False):
@@ -95,7 +97,7 @@ cdef class Accumulator:
         self.add(target, record.time, record.fields, record.tags, record.attributes, options, True, log)
 
     def take(self):
-        """The rows so far. Their size comes off ``limit``, so that they still count."""
+        """Hands over the rows so far. Their size is taken from ``limit``, as they are still in memory."""
         cdef RowLog taken, empty = RowLog()
         with cython.critical_section(self):
             taken, self.log = self.log, empty
@@ -104,45 +106,45 @@ cdef class Accumulator:
         return taken
 
     cdef bint add(self, target, time, fields, tags, attributes, options, bint wait, RowLog log) except -1:
-        cdef Entry origin = self.origin_for(target, tags, attributes), layout
+        cdef Names origin = self.origin_for(target, tags, attributes), layout
         cdef TimeConverter clock
-        cdef Stage stage
+        cdef RowBuffer row
         with cython.critical_section(self):
             clock, layout = self.clock, self.last_layout if origin.layout is None else origin.layout
         cdef tuple names = layout.names
-        open_stage(&stage)
+        init_row(&row)
         try:
-            stage_time(&stage, time, clock, clock is self.provisional)
-            if not (type(fields) is dict and stage_usual(&stage, names, <dict>fields, clock)):
+            read_time(&row, time, clock, clock is self.provisional)
+            if not (type(fields) is dict and read_plain_dict(&row, names, <dict>fields, clock)):
                 given = snapshot(fields, "fields")
                 names = tuple(given)
-                stage_values(&stage, names, tuple(given.values()), clock)
+                read_values(&row, names, tuple(given.values()), clock)
             is_alike = options is layout.options or options == layout.options
             if not (is_alike and (names is layout.names or names == layout.names)):
                 layout = self.layout_for(origin, names, options)
             elif layout is not origin.layout:
                 self.pair(origin, layout)
-            return self.commit(&stage, origin, layout, wait, log)
+            return self.commit(&row, origin, layout, wait, log)
         finally:
-            close_stage(&stage)
+            free_row(&row)
 
-    cdef bint commit(self, Stage* stage, Entry origin, Entry layout, bint wait, RowLog log) except -1:
+    cdef bint commit(self, RowBuffer* row, Names origin, Names layout, bint wait, RowLog log) except -1:
         cdef Py_ssize_t before = 0, size = 0
         cdef bint taken = False
         if log is not None:
             log.origins.append(origin.stored)
             log.layouts.append(layout.stored)
             log.size += origin.weight + layout.weight
-            return copy_row(stage, log, len(log.origins) - 1, len(log.layouts) - 1)
+            return copy_row(row, log, len(log.origins) - 1, len(log.layouts) - 1)
         while True:
             with cython.critical_section(self):
-                before, size = self.log.size, stage.used
+                before, size = self.log.size, row.used
                 size += origin.weight * (origin.log_serial != self.log_serial)
                 size += layout.weight * (layout.log_serial != self.log_serial)
                 if size <= self.limit - before:
-                    self.enrol(origin, self.log.origins)
-                    self.enrol(layout, self.log.layouts)
-                    taken = copy_row(stage, self.log, origin.number, layout.number)
+                    self.register(origin, self.log.origins)
+                    self.register(layout, self.log.layouts)
+                    taken = copy_row(row, self.log, origin.number, layout.number)
                     self.accepted += 1
             if taken:
                 if before == 0 or before < self.ripe_size <= before + size:
@@ -155,14 +157,14 @@ cdef class Accumulator:
             if outcome is not None:
                 return outcome
 
-    cdef inline int enrol(self, Entry entry, list entries) except -1:
+    cdef inline int register(self, Names entry, list entries) except -1:
         if entry.log_serial != self.log_serial:
             entries.append(entry.stored)
             entry.log_serial, entry.number = self.log_serial, len(entries) - 1
             self.log.size += entry.weight
         return 0
 
-    cdef Entry origin_for(self, target, tags, attributes):
+    cdef Names origin_for(self, target, tags, attributes):
         cdef tuple tagged = (), rest = ()
         if tags is None and attributes is None and type(target) is str:
             key = target
@@ -192,25 +194,26 @@ cdef class Accumulator:
                 parts[index + 1] = self._label(value, flat[index])
         return flat if parts is None else tuple(parts)
 
-    cdef Entry layout_for(self, Entry origin, tuple names, options):
+    cdef Names layout_for(self, Names origin, tuple names, options):
         key = names, options
-        cdef Entry layout = self.layouts.get(key)
+        cdef Names layout = self.layouts.get(key)
         if layout is None:
-            layout = Entry.__new__(Entry)
+            layout = Names.__new__(Names)
             layout.names, layout.options = names, options
             self.remember(self.layouts, key, self._describe_layout(names, options), layout)
         self.pair(origin, layout)
         return layout
 
-    cdef pair(self, Entry origin, Entry layout):
+    cdef pair(self, Names origin, Names layout):
+        """Checks that no field has the name of a tag or attribute, and remembers the two as a pair."""
         if origin.stored[1] or origin.stored[2]:
             self._check_together(origin.stored, layout.names)
         with cython.critical_section(self):
             origin.layout = self.last_layout = layout
 
-    cdef Entry remember(self, dict cache, key, tuple stored, Entry entry=None):
+    cdef Names remember(self, dict cache, key, tuple stored, Names entry=None):
         if entry is None:
-            entry = Entry.__new__(Entry)
+            entry = Names.__new__(Names)
         entry.stored, entry.weight = stored, weigh(stored)
         self.cached += entry.weight
         if self.cached > CACHE_BYTES:
@@ -233,7 +236,7 @@ cdef class Appender:
     """Writes rows of one device that have the same fields: ``append(time, values)``."""
 
     cdef Accumulator accumulator
-    cdef Entry origin, layout
+    cdef Names origin, layout
 
     def __init__(self):
         raise TypeError("use Writer.appender")
@@ -246,7 +249,7 @@ cdef class Appender:
         return self.add(time, values, False)
 
     cdef bint add(self, time, values, bint wait) except -1:
-        cdef Stage stage
+        cdef RowBuffer row
         cdef TimeConverter clock
         cdef tuple names = self.layout.names, cells
         if type(values) is list or type(values) is tuple:
@@ -261,19 +264,19 @@ cdef class Appender:
             raise DataError(f"the row has {len(cells)} values for {len(names)} names")
         with cython.critical_section(self.accumulator):
             clock = self.accumulator.clock
-        open_stage(&stage)
+        init_row(&row)
         try:
-            stage_time(&stage, time, clock, clock is self.accumulator.provisional)
-            stage_values(&stage, names, cells, clock)
-            return self.accumulator.commit(&stage, self.origin, self.layout, wait, None)
+            read_time(&row, time, clock, clock is self.accumulator.provisional)
+            read_values(&row, names, cells, clock)
+            return self.accumulator.commit(&row, self.origin, self.layout, wait, None)
         finally:
-            close_stage(&stage)
+            free_row(&row)
 
 
-cdef inline bint copy_row(Stage* stage, RowLog log, uint32_t origin, uint32_t layout) except -1:
-    cdef Head* head = <Head*>stage.start
-    head.size, head.origin, head.layout = stage.used, origin, layout
-    memcpy(log.extend_by(stage.used), head, stage.used)
+cdef inline bint copy_row(RowBuffer* row, RowLog log, uint32_t origin, uint32_t layout) except -1:
+    cdef Head* head = <Head*>row.start
+    head.size, head.origin, head.layout = row.used, origin, layout
+    memcpy(log.extend_by(row.used), head, row.used)
     return True
 
 

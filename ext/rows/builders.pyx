@@ -10,7 +10,7 @@ import numpy as np
 
 
 @cython.final
-cdef class Draft:
+cdef class ColumnBuilder:
     """A column in the making. For text, ``values`` has the size of each cell until `finish`."""
 
     cdef reserve(self, Py_ssize_t rows):
@@ -34,25 +34,25 @@ cdef class Draft:
 
 
 @cython.final
-cdef class Sheet:
+cdef class BatchBuilder:
     """A batch in the making."""
 
     def __cinit__(self):
         self.time_block, self.device_block, self.source_block = bytearray(), bytearray(), bytearray()
-        self.drafts, self.last_source = [], -1
+        self.columns, self.last_source = [], -1
 
-    cdef add_draft(self, Spec spec):
-        cdef Draft draft = Draft()
-        draft.spec, draft.sheet = spec, <PyObject*>self
-        draft.value_block, draft.validity_block, draft.text = bytearray(), bytearray(), bytearray()
-        self.drafts.append(draft)
+    cdef add_column(self, ColumnSpec spec):
+        cdef ColumnBuilder column = ColumnBuilder()
+        column.spec, column.batch = spec, <PyObject*>self
+        column.value_block, column.validity_block, column.text = bytearray(), bytearray(), bytearray()
+        self.columns.append(column)
 
     cdef reserve(self, Py_ssize_t rows):
-        cdef Draft draft
+        cdef ColumnBuilder column
         if self.rows + rows > self.capacity:
             self.capacity = 2 * self.rows + rows
             self.times = <int64_t*>grow_with_zeros(self.time_block, 8 * self.capacity)
             self.devices = <int32_t*>grow_with_zeros(self.device_block, 4 * self.capacity)
             self.sources = <int32_t*>grow_with_zeros(self.source_block, 4 * self.capacity)
-            for draft in self.drafts:
-                draft.reserve(self.capacity)
+            for column in self.columns:
+                column.reserve(self.capacity)

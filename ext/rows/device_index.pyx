@@ -1,6 +1,7 @@
-"""Numbers the devices of a `RowLog`, and their owners.
+"""Numbers the devices of a `RowLog`, and their groups.
 
-An *owner* is what decides a field's type: a tree device, or a table's devices with the same label names.
+A field has one type within a group: one tree device, or a table's devices that have the same tag and
+attribute names.
 """
 
 cimport cython
@@ -12,8 +13,8 @@ from iotpool._core.columns.batch import Devices
 
 
 @cython.final
-cdef class Owners:
-    """``labels`` has for each owner its table, tag names and attribute names; in the tree model, None."""
+cdef class DeviceIndex:
+    """Devices and groups by number. ``labels`` has each group's table, tag names and attribute names."""
 
     def __cinit__(self, RowLog log not None, bint table):
         cdef Py_ssize_t number
@@ -26,17 +27,17 @@ cdef class Owners:
             self.device_of_origin[number] = device
             if device == len(self.keys):
                 self.keys.append(origin if table else origin[0])
-        self.owner_of_device = <int32_t*>allocate(self.blocks, len(numbers), 4)
+        self.group_of_device = <int32_t*>allocate(self.blocks, len(numbers), 4)
         self.local_numbers = <int32_t*>allocate(self.blocks, len(numbers), 4)
         if table:
-            self.settle_attributes(log)
-            self.number_table_owners()
+            self.find_last_attributes(log)
+            self.group_table_devices()
         else:
             self.labels = [None] * len(numbers)
             for number in range(len(numbers)):
-                self.owner_of_device[number] = number
+                self.group_of_device[number] = number
 
-    cdef settle_attributes(self, RowLog log):
+    cdef find_last_attributes(self, RowLog log):
         """An attribute's last value wins, whatever its time."""
         cdef list origins = log.origins
         cdef Head* head = <Head*>log.data
@@ -51,19 +52,19 @@ cdef class Owners:
             known = self.attributes[self.device_of_origin[number]]
             known.update([pair for pair in origins[number][2] if pair[1] is not None])
 
-    cdef number_table_owners(self):
+    cdef group_table_devices(self):
         cdef Py_ssize_t device
         cdef dict numbers = {}
         self.labels = []
         for device, (table, tags, _) in enumerate(self.keys):
             present = frozenset([name for name, text in tags if text is not None])
-            owner = numbers.setdefault((table, present, frozenset(self.attributes[device])), len(numbers))
-            self.owner_of_device[device] = owner
-            if owner == len(self.labels):
+            group = numbers.setdefault((table, present, frozenset(self.attributes[device])), len(numbers))
+            self.group_of_device[device] = group
+            if group == len(self.labels):
                 self.labels.append((table, tuple([name for name, _ in tags]), tuple(self.attributes[device])))
 
     cdef object describe(self, int32_t* devices, Py_ssize_t rows, object labels):
-        """The `Devices` of some rows, whose device numbers it changes to places in that."""
+        """The `Devices` of some rows, whose device numbers it changes to positions in that."""
         cdef Py_ssize_t row, device
         cdef list members = []
         for row in range(rows):

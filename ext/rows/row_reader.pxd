@@ -8,21 +8,22 @@ cdef enum:
     STACK_BYTES = 2048
 
 
-cdef struct Stage:
+cdef struct RowBuffer:
+    # One row in the form of a `RowLog`. It lies in `stack` until it outgrows that.
     uint8_t* start
     Py_ssize_t used, capacity
     uint8_t stack[STACK_BYTES]
 
 
-cdef inline void open_stage(Stage* stage) noexcept:
-    stage.start, stage.used, stage.capacity = stage.stack, sizeof(Head), STACK_BYTES
+cdef inline void init_row(RowBuffer* row) noexcept:
+    row.start, row.used, row.capacity = row.stack, sizeof(Head), STACK_BYTES
 
 
-cdef inline void close_stage(Stage* stage) noexcept:
-    if stage.start != stage.stack:
-        PyMem_Free(stage.start)
+cdef inline void free_row(RowBuffer* row) noexcept:
+    if row.start != row.stack:
+        PyMem_Free(row.start)
 
 
-cdef int stage_time(Stage* stage, object time, TimeConverter clock, bint is_provisional) except -1
-cdef int stage_values(Stage* stage, tuple names, tuple values, TimeConverter clock) except -1
-cdef bint stage_usual(Stage* stage, tuple names, dict fields, TimeConverter clock) except -1
+cdef int read_time(RowBuffer* row, object time, TimeConverter clock, bint is_provisional) except -1
+cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter clock) except -1
+cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter clock) except -1

@@ -23,19 +23,19 @@ cdef tuple SERVER_CLOCKS = (TimeConverter("ms"), TimeConverter("us"), TimeConver
 cdef object FLOAT64 = np.float64
 
 
-cdef int widen_stage(Stage* stage, Py_ssize_t size) except -1:
-    if stage.used + size > INT32_MAX:
+cdef int grow_row(RowBuffer* row, Py_ssize_t size) except -1:
+    if row.used + size > INT32_MAX:
         raise DataError("the row is larger than 2 GiB")
-    cdef uint8_t* wider = <uint8_t*>PyMem_Malloc(2 * stage.used + size)
+    cdef uint8_t* wider = <uint8_t*>PyMem_Malloc(2 * row.used + size)
     if wider == NULL:
         raise MemoryError
-    memcpy(wider, stage.start, stage.used)
-    close_stage(stage)
-    stage.start, stage.capacity = wider, 2 * stage.used + size
+    memcpy(wider, row.start, row.used)
+    free_row(row)
+    row.start, row.capacity = wider, 2 * row.used + size
     return 0
 
 
-cdef inline int stage_value(Stage* stage, name, value, TimeConverter clock) except -1:
+cdef inline int read_value(RowBuffer* row, name, value, TimeConverter clock) except -1:
     cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
     try:
         owner = read_scalar(value, &cell, clock)  # no-cython-lint
@@ -44,29 +44,29 @@ cdef inline int stage_value(Stage* stage, name, value, TimeConverter clock) exce
         raise
     if type(value) is int:
         cell.type = WHOLE_NUMBER
-    if stage.used + cell_size(&cell) > stage.capacity:
-        widen_stage(stage, cell_size(&cell))
-    stage.used = put_cell(stage.start + stage.used, &cell) - stage.start
+    if row.used + cell_size(&cell) > row.capacity:
+        grow_row(row, cell_size(&cell))
+    row.used = put_cell(row.start + row.used, &cell) - row.start
     return 0
 
 
-cdef inline bint stage_float(Stage* stage, PyObject* value) noexcept:
+cdef inline bint read_float(RowBuffer* row, PyObject* value) noexcept:
     """The short way for most cells. It takes no reference, which would write to the caller's memory."""
-    if type(<object>value) is not float or stage.used + 9 > stage.capacity:
+    if type(<object>value) is not float or row.used + 9 > row.capacity:
         return False
     cdef Scalar cell = Scalar(DOUBLE, 0, PyFloat_AS_DOUBLE(<object>value), NULL, 0)
     if cell.real != cell.real:
         return False
-    put_cell(stage.start + stage.used, &cell)
-    stage.used += 9
+    put_cell(row.start + row.used, &cell)
+    row.used += 9
     return True
 
 
-cdef int stage_values(Stage* stage, tuple names, tuple values, TimeConverter clock) except -1:
+cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter clock) except -1:
     cdef Py_ssize_t index
     for index in range(len(values)):
-        if not stage_float(stage, PyTuple_GET_ITEM(values, index)):
-            stage_value(stage, names[index], values[index], clock)
+        if not read_float(row, PyTuple_GET_ITEM(values, index)):
+            read_value(row, names[index], values[index], clock)
     return 0
 
 
@@ -80,32 +80,32 @@ cdef inline bint is_same_text(one, other) except -1:
     return type(one) is str and type(other) is str and one == other
 
 
-cdef bint stage_usual(Stage* stage, tuple names, dict fields, TimeConverter clock) except -1:
-    """Reads a dict that has just these names, and built-in values; of any other, nothing.
+cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter clock) except -1:
+    """Reads a dict that has just these names, and only built-in values. Returns false for any other.
 
     That runs no Python code, so nobody can change the dict meanwhile, and it needs no copy.
     """
-    cdef Py_ssize_t position = 0, count = 0, used = stage.used
+    cdef Py_ssize_t position = 0, count = 0, used = row.used
     cdef PyObject* key = NULL
     cdef PyObject* item = NULL
     with cython.critical_section(fields):
         while count < len(names) and PyDict_Next(fields, &position, &key, &item):
             if key != PyTuple_GET_ITEM(names, count) and not is_same_text(names[count], <object>key):
                 break
-            if not stage_float(stage, item):
+            if not read_float(row, item):
                 value = <object>item
                 if not is_builtin(value):
                     break
-                stage_value(stage, names[count], value, clock)
+                read_value(row, names[count], value, clock)
             count += 1
         if count == len(names) == len(fields):
             return True
-    stage.used = used
+    row.used = used
     return False
 
 
-cdef int stage_time(Stage* stage, object time, TimeConverter clock, bint is_provisional) except -1:
-    cdef Head* head = <Head*>stage.start
+cdef int read_time(RowBuffer* row, object time, TimeConverter clock, bint is_provisional) except -1:
+    cdef Head* head = <Head*>row.start
     if clock is None:
         raise ValueError("the accumulator has no clock")
     head.digits = digits_of(clock.per_second)
@@ -121,7 +121,7 @@ cdef int stage_time(Stage* stage, object time, TimeConverter clock, bint is_prov
 
 
 cdef object tick_of_any_server(time):
-    """An integer as it is, unless no server would take it, whatever its precision."""
+    """Returns an integer time unchanged, or raises if no precision would make it valid."""
     cdef TimeConverter clock
     errors = []
     for clock in SERVER_CLOCKS:

@@ -1,4 +1,4 @@
-"""Checked rows in the order given, in one block of memory: the form in which rows wait."""
+"""A log of checked rows in one block of memory, in the order given. Rows wait in it until they are sent."""
 
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
@@ -25,6 +25,7 @@ cpdef object device_of(tuple origin):
 
 
 cdef Py_ssize_t weigh(tuple entry) except -1:
+    """Roughly the bytes that an origin or a layout takes."""
     return ENTRY_BYTES + weigh_texts(entry)
 
 
@@ -78,7 +79,7 @@ cdef class RowLog:
         return number
 
     def deal(self, list logs not None):
-        """Copies each row to one of ``logs``: for a device always the same, within one process."""
+        """Copies each row to one of ``logs``. Within a process, a device always goes to the same one."""
         cdef Head* head = <Head*>self.data
         cdef Copier copier
         cdef list copiers = [Copier(self, log) for log in logs]
@@ -268,8 +269,8 @@ def is_origin(origin):
 def is_layout(layout):
     if not (is_tuple(layout, 3) and type(layout[0]) is tuple and is_tuple(layout[1], len(layout[0]))):
         return False
-    for name, wish in zip(layout[0], layout[1]):
-        if not (is_name(name) and type(wish) is int and WHOLE_NUMBER <= wish <= STRING and is_type(wish)):
+    for name, declared in zip(layout[0], layout[1]):
+        if not (is_name(name) and type(declared) is int and abs(declared) <= STRING and is_type(declared)):
             return False
     return type(layout[2]) is bool and len(set(layout[0])) == len(layout[0])
 

@@ -1,4 +1,4 @@
-"""Single rows into a `RowLog`, and a log into batches."""
+"""Collects single rows in a `RowLog`, and turns a log into batches."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ _Given = Sequence[tuple[str, object]]
 
 
 class RowAccumulator(Accumulator):
-    """Adds the rules for names, which the compiled part asks about once for each device and set of fields."""
+    """An `Accumulator` with the rules for names. Each device and each set of fields is checked only once."""
 
     def __init__(
         self, tag_order: TagOrder, *, table: bool, types: Types | None = None, aligned: bool = True

@@ -25,7 +25,7 @@ _Label = Column | str | None
 def to_batch(
     tablet: Tablet, clock: TimeConverter, tag_order: TagOrder, *, table: bool, time_name: str = "time"
 ) -> Batch:
-    """Columns, tags and attributes may also be ready `Column` objects."""
+    """The batch of a tablet, whose columns, tags and attributes may also be ready `Column` objects."""
     times = to_ticks(tablet.times, clock, time_name)
     # Copies, or a change between the reading of names and of values would mix them up.
     given_columns = dict(tablet.columns.items())
@@ -78,6 +78,7 @@ def to_label(values: Any, clock: TimeConverter, name: str, rows: int) -> Column:
 
 
 def text_at(label: _Label, row: int, name: str) -> str | None:
+    """The text of a tag or attribute in one row."""
     if not isinstance(label, Column):
         return label
     value = label.value(row)
@@ -112,7 +113,7 @@ def _find_devices(
 def _last_of_each_device(
     label: _Label, name: str, numbers: NDArray[np.int32] | None, count: int
 ) -> list[str | None]:
-    """The server keeps an attribute's last value, so settle it before sorting changes which is last."""
+    """The server keeps an attribute's last value, so find it before sorting changes which is last."""
     if not isinstance(label, Column):
         return [label] * count
     rows = np.flatnonzero(label.present())

@@ -15,13 +15,13 @@ _SMALL_CELLS = 50_000
 
 @dataclass
 class Joined:
-    """Whole batches that have the same names, and no two types for one name."""
+    """Batches that will be joined into one. They have the same names, and no two types for one name."""
 
     types: list[int]
     parts: list[Batch] = field(default_factory=list)
 
     def admits(self, types: list[int]) -> bool:
-        """Also takes on those types that were not known yet."""
+        """Whether a batch with these types may join. If so, they fill in the types that were not known."""
         if types != self.types:
             pairs = list(zip(self.types, types, strict=True))
             if any(UNTYPED not in pair and pair[0] != pair[1] for pair in pairs):
@@ -30,6 +30,7 @@ class Joined:
         return True
 
     def row_in_part(self, row: int) -> int:
+        """The number that a row of the joined batch has in the batch that it came from."""
         for part in self.parts:
             if row < part.rows:
                 break
@@ -72,9 +73,9 @@ class Joined:
 
 
 def join_small(batches: Iterable[Batch], small_cells: int = _SMALL_CELLS) -> Iterator[Joined]:
-    """A batch overtakes earlier ones only if they have none of its devices."""
+    """Groups the batches for joining. One overtakes earlier ones only if they have none of its devices."""
     waiting: dict[Hashable, Joined] = {}
-    holders: dict[Hashable, Hashable] = {}
+    shape_of: dict[Hashable, Hashable] = {}
     for batch in batches:
         if not batch.rows:
             continue
@@ -89,18 +90,18 @@ def join_small(batches: Iterable[Batch], small_cells: int = _SMALL_CELLS) -> Ite
             batch.aligned,
         )
         # Under other tag names, one device of a table has another key.
-        owners = devices.keys if devices.table is None else [devices.table]
+        targets = devices.keys if devices.table is None else [devices.table]
         small = batch.rows * len(types) <= small_cells
         if (
             not small
-            or any(holders.get(owner, shape) != shape for owner in owners)
+            or any(shape_of.get(target, shape) != shape for target in targets)
             or (shape in waiting and not waiting[shape].admits(types))
         ):
             yield from waiting.values()
-            waiting, holders = {}, {}
+            waiting, shape_of = {}, {}
         if small:
             waiting.setdefault(shape, Joined(types)).parts.append(batch)
-            holders.update(dict.fromkeys(owners, shape))
+            shape_of.update(dict.fromkeys(targets, shape))
         else:
             yield Joined(types, [batch])
     yield from waiting.values()

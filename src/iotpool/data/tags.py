@@ -24,6 +24,7 @@ class TagOrder:
         self._lock = threading.Lock()
 
     def arrange(self, path: str, names: tuple[str, ...]) -> tuple[str, ...]:
+        """The tag names in the order in which they become path nodes."""
         if len(names) < 2 or self._orders.get(path) == names:
             return names
         with self._lock:

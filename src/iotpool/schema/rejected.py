@@ -1,4 +1,4 @@
-"""Says exactly which cells were not stored, and why."""
+"""The cells that were not stored, with the reason, and the one error that tells a caller of them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -59,6 +59,7 @@ class RejectedCells:
 
 
 def by_target(batch: Batch) -> Iterator[tuple[str, Batch]]:
+    """A batch with its table, or each of its runs with its device."""
     if batch.devices.table is not None:
         yield batch.devices.table, batch
     else:
@@ -67,7 +68,7 @@ def by_target(batch: Batch) -> Iterator[tuple[str, Batch]]:
 
 
 def refuse_whole(batch: Batch, error: DataError | ServerError) -> Iterator[RejectedCells]:
-    """A refusal of all that a batch holds."""
+    """Rejects all that a batch holds."""
     present = batch.columns[0].present() if len(batch.columns) == 1 else None
     for target, part in by_target(batch):
         rows = part.row_numbers()
