@@ -81,6 +81,20 @@ def take(Column column not None, rows):
     return Column(cells.type, values, validity, 0, offsets)
 
 
+def scatter(target, positions, numbers):
+    """``target[positions] = numbers`` for int32 arrays. True if a position held its number already."""
+    cdef const int32_t* places = checked(positions, 0, len(target))
+    cdef Py_ssize_t at
+    cdef bint found = False
+    if len(positions) != len(numbers) or not target.dtype == numbers.dtype == np.int32:
+        raise ValueError("need an int32 number for each position")
+    out, given = <int32_t*>address(target), <const int32_t*>address(numbers)
+    for at in range(len(numbers)):
+        found |= out[places[at]] == given[at]
+        out[places[at]] = given[at]
+    return found
+
+
 def number_moments(Batch batch not None):
     """Number the distinct pairs of device and time in the batch's order.
 
@@ -148,22 +162,19 @@ def compare(Column one not None, rows, Column other not None, other_rows):
 def shared_times(times, bounds, other_times, other_bounds):
     """The positions at which two int64 arrays have equal times, within each pair of ascending stretches.
 
-    The bounds have a start and a stop for each stretch. Only the first array may repeat a time.
+    The bounds have a row with a start and a stop for each stretch. Only the first array may repeat a time.
     """
-    cdef const int64_t[::1] ours = times, theirs = other_times
-    cdef const int64_t[:, ::1] stretches = bounds, other_stretches = other_bounds
-    cdef Py_ssize_t count = 0, pair, at, stop, other_at, other_stop
+    cdef Py_ssize_t count = 0, length = len(times), at, stop, other_at, other_stop
     cdef int64_t time, other_time
-    if stretches.shape[0] != other_stretches.shape[0] or stretches.shape[1] != 2 or other_stretches.shape[1] != 2:
-        raise ValueError("need a start and a stop for each stretch of each array")
-    positions, other_positions = np.empty(len(times), np.int32), np.empty(len(times), np.int32)
+    if not times.dtype == other_times.dtype == np.int64:
+        raise ValueError("need int64 times")
+    ours, theirs = <const int64_t*>address(times), <const int64_t*>address(other_times)
+    positions, other_positions = np.empty(length, np.int32), np.empty(length, np.int32)
     out, other_out = <int32_t*>address(positions), <int32_t*>address(other_positions)
-    for pair in range(stretches.shape[0]):
-        at, stop = stretches[pair, 0], stretches[pair, 1]
-        other_at, other_stop = other_stretches[pair, 0], other_stretches[pair, 1]
-        if at < 0 or stop > ours.shape[0] or other_at < 0 or other_stop > theirs.shape[0]:
+    for (at, stop), (other_at, other_stop) in zip(bounds.tolist(), other_bounds.tolist(), strict=True):
+        if at < 0 or stop > length or other_at < 0 or other_stop > len(other_times):
             raise IndexError("a stretch is out of range")
-        while at < stop and other_at < other_stop and count < ours.shape[0]:
+        while at < stop and other_at < other_stop and count < length:
             time, other_time = ours[at], theirs[other_at]
             if time == other_time:
                 out[count], other_out[count] = at, other_at

@@ -25,6 +25,7 @@ from iotpool.data.types import DataType
 
 _DIFFERENT = 2  # as `compare` says it
 _NO_SPAN = (np.iinfo(np.int64).max, np.iinfo(np.int64).min)
+_NO_SPANS, _NO_EXTENTS = np.empty((0, 2), np.int64), np.empty((0, 5), np.int64)
 
 Again = Callable[[], Sequence[Batch]]
 """Makes the batches of a block of the input once more."""
@@ -185,10 +186,10 @@ class DuplicateIndex:
         self._spill = SpillFile()
         self._in_memory: list[_Block] = []
         self._device_numbers: dict[Hashable, int] = {}
-        self._spans = np.empty((0, 2), np.int64)
+        self._spans = _NO_SPANS
         # Each earlier batch's block and position there, and its `_extent`.
         self._entries: list[tuple[_Block, int]] = []
-        self._extents = np.empty((0, 5), np.int64)
+        self._extents = _NO_EXTENTS
 
     def add(self, batches: Sequence[Batch], again: Again | None) -> list[Resolved]:
         """Resolve a block, whose batches share no series, and remember it."""

@@ -21,7 +21,7 @@ class Source(Protocol):
         """Where the user finds one of the block's rows, as in ``a.csv, line 19``."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Origin:
     """The `Batch.source` of a load's batches."""
 

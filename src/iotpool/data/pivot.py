@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.columns.dedupe import number_moments, take
+from iotpool._core.columns.dedupe import number_moments, scatter, take
 from iotpool._core.columns.sort import group
 from iotpool._core.columns.values import is_null
 from iotpool.data.batch import Batch, Column
@@ -42,8 +42,8 @@ def pivot(
     readings = _readings_by_name(name_numbers, len(names), values)
     # A moment is a pair of device and time, and becomes a row.
     moments, moment_rows, moment_devices = number_moments(batch)
-    moments_of = {name: moments[rows] for name, rows in readings.items()}
-    if (copies := _separate_repeats(moments_of, len(moment_rows))) is not None:
+    moments_of = {name: moments.take(rows) for name, rows in readings.items()}
+    if batch.repeats and (copies := _separate_repeats(moments_of, len(moment_rows))) is not None:
         moment_rows, moment_devices = moment_rows.repeat(copies), moment_devices.repeat(copies)
     row_of_moment = np.empty(len(moment_rows), np.int32)
     batches = []
@@ -51,8 +51,10 @@ def pivot(
         row_of_moment[shared] = np.arange(len(shared), dtype=np.int32)
         columns, origins = {}, {}
         for name in members:
+            # Where the batch has every moment, its rows are the moments.
+            rows = moments_of[name] if len(shared) == len(moment_rows) else row_of_moment.take(moments_of[name])
             picks = np.full(len(shared), -1, np.int32)
-            picks[row_of_moment[moments_of[name]]] = readings[name]
+            scatter(picks, rows, readings[name])
             columns[stored[name]] = _take(values, picks, label, clock)
             origins[stored[name]] = origin.rows_of(label, picks)
         batches.append(
@@ -87,15 +89,14 @@ def _readings_by_name(name_numbers: Rows, names: int, values: Column | NDArray[A
 
 def _separate_repeats(moments_of: dict[int, Rows], count: int) -> Rows | None:
     """Renumber the moments so that no name has one twice. Returns how many each became; None if all one."""
-    ranks, last_seen = {}, np.empty(count, np.int32)
+    ranks, last_name = {}, np.full(count, -1, np.int32)
     copies = np.ones(count, np.int32)
     for name, moments in moments_of.items():
-        last_seen[moments] = positions = np.arange(len(moments), dtype=np.int32)
-        if (last_seen[moments] != positions).any():
+        if scatter(last_name, moments, np.full(len(moments), name, np.int32)):
             order = np.argsort(moments, kind="stable")
             ascending = moments[order]
             ranks[name] = rank = np.empty_like(moments)
-            rank[order] = positions - ascending.searchsorted(ascending)
+            rank[order] = np.arange(len(moments)) - ascending.searchsorted(ascending)
             np.maximum.at(copies, moments, rank + 1)
     if not ranks:
         return None

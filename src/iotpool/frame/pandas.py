@@ -52,13 +52,13 @@ class PandasFrame(Frame):
         )
 
     def column(self, index: int) -> Any:
-        array = self._array(index)
+        array = self.arrays[index] if index < len(self.arrays) else self._level(index)
         return array if type(array) is np.ndarray else _readable(array)
 
     def kind(self, index: int) -> Kind:
-        if index >= len(self.arrays) and isinstance(self.frame.index, pd.RangeIndex):
-            return Kind.INTEGER
-        return _kind(self._array(index))
+        if index < len(self.arrays):
+            return _kind(self.arrays[index])
+        return Kind.INTEGER if isinstance(self.frame.index, pd.RangeIndex) else _kind(self._level(index))
 
     def marked_roles(self) -> Mapping[str, str]:
         if not self.frame.attrs:
@@ -79,10 +79,8 @@ class PandasFrame(Frame):
         texts = [array for array in self.arrays if array.dtype.kind not in "biufM"] if self.rows else ()
         return 8 * self.rows * len(self.labels) + sum(map(_text_size, texts))
 
-    def _array(self, index: int) -> Any:
+    def _level(self, index: int) -> Any:
         level = index - len(self.arrays)
-        if level < 0:
-            return self.arrays[index]
         if self.levels == 1:
             return self.frame.index.array
         codes, values = self.frame.index.codes[level], self.frame.index.levels[level]

@@ -150,8 +150,8 @@ def _unquoted(name: str) -> str:
 
 
 def _labels(given: Any) -> tuple[Hashable, ...]:
-    if given is None:
-        return ()
+    if given is None or type(given) is tuple:
+        return given or ()
     if isinstance(given, set | frozenset):
         raise TypeError("tags and attributes need an order: give a list, not a set")
     if isinstance(given, Mapping):
@@ -160,7 +160,8 @@ def _labels(given: Any) -> tuple[Hashable, ...]:
 
 
 def _evident_time(frame: Frame, free: dict[str, int], usual_name: str) -> tuple[str, int]:
-    index = [name for name, number in free.items() if number >= frame.first_level]
+    first_level = frame.first_level
+    index = [name for name, number in free.items() if number >= first_level]
     found = typed_candidates(list(free), lambda name: frame.kind(free[name]), index, usual_name)
     if len(found) == 1:
         return found[0], free[found[0]]

@@ -103,7 +103,7 @@ class Converter:
     def _has_paths(self, roles: Roles, names: Iterable[str]) -> bool:
         if self._table_model or roles.device is not None:
             return False
-        return self.layout.target is None or any(name.startswith("root.") for name in names)
+        return self.layout.target is None or "root." in [name[:5] for name in names]
 
     def _batch(self, frame: Frame, roles: Roles, fields: dict[str, Column], types: Types) -> Batch:
         target = self.layout.target

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from math import ceil
 from typing import Any
 
 from iotpool.client import Client
@@ -70,7 +71,7 @@ def write_frame(
     return load.report
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Source:
     """Where a block begins in the frame or stream."""
 
@@ -109,27 +110,29 @@ def _add_frame(
 ) -> None:
     """Checks all of a frame, however large, before any of it is sent."""
     size = frame.size()
-    pieces = _pieces(frame, size, PIECE_BYTES if size > 2 * PIECE_BYTES else size)
-    blocks = [_Block(_Source(start, place), [piece], piece.rows) for piece, start in pieces]
+    if size <= 2 * PIECE_BYTES:
+        convert = partial(_Block(_Source(0, place), [frame]).convert, converter, check_types=True)
+        load.distinct = True
+        load.add(convert(), rows=frame.rows, again=convert)
+        return
+    blocks = [_Block(_Source(start, place), [piece], piece.rows) for piece, start in _pieces(frame, size, PIECE_BYTES)]
     seen: TypesSeen = {}
 
     def add_blocks(load: Load) -> None:
         for block in blocks:
             batches = block.convert(converter, check_types=True)
-            if len(blocks) > 1:
-                converter.note_types(seen, batches)
+            converter.note_types(seen, batches)
             load.add(batches, rows=block.rows, again=partial(block.convert, converter))
             del batches
             load.send()
 
-    if len(blocks) > 1:
-        with new_check() as check:
+    with new_check() as check:
+        add_blocks(check)
+    load.distinct = not check.has_twins
+    if mixed := {label: kinds for label, kinds in seen.items() if len(kinds) > 1}:
+        converter.layout = with_common_types(converter.layout, mixed)
+        with new_check(distinct=True) as check:
             add_blocks(check)
-        load.distinct = not check.has_twins
-        if mixed := {label: kinds for label, kinds in seen.items() if len(kinds) > 1}:
-            converter.layout = with_common_types(converter.layout, mixed)
-            with new_check(distinct=True) as check:
-                add_blocks(check)
     add_blocks(load)
 
 
@@ -162,6 +165,7 @@ def _stream_blocks(stream: Any, place: Callable[[int], str]) -> Iterator[_Block]
 
 def _pieces(frame: Frame, size: int, piece_bytes: int) -> Iterator[tuple[Frame, int]]:
     """Slices of equal length, each with the number of its first row."""
-    step = max(1, -(-frame.rows // (-(-size // piece_bytes) if size else 1)))
+    count = max(1, ceil(size / piece_bytes))
+    step = max(1, ceil(frame.rows / count))
     for start in range(0, frame.rows, step):
         yield (frame if step == frame.rows else frame.slice(start, start + step)), start
