@@ -1,7 +1,9 @@
 """The tasks of `write_dask`, which run on the workers."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +12,8 @@ from numpy.typing import NDArray
 
 from iotpool.dask.shared import SharedPool
 from iotpool.data.batch import Batch
-from iotpool.data.duplicates import merge_rows, point_hashes
-from iotpool.data.origin import Origin
+from iotpool.data.duplicates import device_identities, merge_rows
+from iotpool.data.origin import Origin, Rows
 from iotpool.errors import DataError, Error
 from iotpool.frame import Report, write_frame
 from iotpool.frame.inputs import as_frame
@@ -61,7 +63,7 @@ class Job:
         converter.note_types(types, batches)
         times = [batch.times for batch in batches if batch.rows]
         span = (min(int(t.min()) for t in times), max(int(t.max()) for t in times)) if times else None
-        hashes = [keys for batch in batches for _, keys in point_hashes(batch, bool(self.layout.pivot))]
+        hashes = [keys for batch in batches for _, keys in _point_hashes(batch, bool(self.layout.pivot))]
         joined = np.concatenate([np.empty(0, np.int64), *hashes])
         return Summary(types, span, converter.paths.examples), pd.DataFrame({"hash": joined})
 
@@ -71,7 +73,7 @@ class Job:
         for batch in self._convert(frame)[0]:
             found = [
                 rows[repeated.take(repeated.searchsorted(keys), mode="clip") == keys]
-                for rows, keys in point_hashes(batch, bool(self.layout.pivot))
+                for rows, keys in _point_hashes(batch, bool(self.layout.pivot))
             ]
             rows = np.unique(np.concatenate(found))
             group = pd.util.hash_array(batch.times[rows]) % groups
@@ -126,3 +128,23 @@ class Job:
         batches = converter.convert(whole) if whole and whole.rows else []
         last_wins = self.options.get("duplicates") == "last"
         return [merge_rows(batch, last_wins).batch for batch in batches], converter
+
+
+def _point_hashes(batch: Batch, by_name: bool) -> Iterator[tuple[Rows, Hashes]]:
+    """Rows, and hashes of their device and time that are the same in every process.
+
+    With ``by_name`` each column's cells are hashed apart, with its name.
+    """
+
+    def digest(key: object) -> int:
+        return int.from_bytes(blake2b(json.dumps(key).encode(), digest_size=8).digest(), signed=True)
+
+    rows = batch.row_numbers()
+    devices = np.array([digest([key]) for key in device_identities(batch)], np.int64)
+    hashes = batch.times[rows] + np.repeat(devices, batch.runs[:, 2] - batch.runs[:, 1])
+    if not by_name:
+        yield rows, hashes
+        return
+    for name, column in zip(batch.names, batch.columns, strict=True):
+        filled = column.present()[rows]
+        yield rows[filled], hashes[filled] + digest(name)

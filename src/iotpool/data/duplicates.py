@@ -4,12 +4,10 @@ Equal values are no conflict, nor are rows that fill different columns. Of two t
 stays and the second is a `Conflict`, unless the last is to win.
 """
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -130,26 +128,6 @@ def device_identities(batch: Batch) -> list[Hashable]:
     ]
 
 
-def point_hashes(batch: Batch, by_name: bool) -> Iterator[tuple[Rows, NDArray[np.int64]]]:
-    """Rows, and hashes of their device and time that are the same in every process.
-
-    With ``by_name`` each column's cells are hashed apart, with its name.
-    """
-
-    def digest(key: object) -> int:
-        return int.from_bytes(blake2b(json.dumps(key).encode(), digest_size=8).digest(), signed=True)
-
-    rows = batch.row_numbers()
-    devices = np.array([digest([key]) for key in device_identities(batch)], np.int64)
-    hashes = batch.times[rows] + np.repeat(devices, batch.runs[:, 2] - batch.runs[:, 1])
-    if not by_name:
-        yield rows, hashes
-        return
-    for name, column in zip(batch.names, batch.columns, strict=True):
-        filled = column.present()[rows]
-        yield rows[filled], hashes[filled] + digest(name)
-
-
 class _Keys(NamedTuple):
     """Which points a batch has, without their values."""
 
@@ -174,7 +152,7 @@ class _Block:
 
 
 class DuplicateIndex:
-    """Holds each block of a load against all earlier ones, in memory that does not grow with their rows.
+    """Compares each block of a load with all earlier ones, in memory that does not grow with their rows.
 
     It keeps each device's span of times, which rows that come in order never reach into. For a block that
     does, the earlier blocks near it are looked at again. Those that cannot be made again have left their
@@ -225,6 +203,7 @@ class DuplicateIndex:
         return np.array(numbers, np.int64)
 
     def _enter(self, block: _Block) -> None:
+        """Widen the spans of the block's devices, and list its batches."""
         block.devices = block.devices or list(map(self._number_devices, block.batches))
         for position, (batch, devices) in enumerate(zip(block.batches, block.devices, strict=True)):
             spans, known = batch.spans(), self._spans
@@ -237,6 +216,7 @@ class DuplicateIndex:
     def _search(
         self, batches: Sequence[Batch], devices: Sequence[NDArray[np.int64]]
     ) -> list["_Twins | None"]:
+        """For each batch its twins, or None if it reaches into no span."""
         twins: list[_Twins | None] = [None] * len(batches)
         near = defaultdict(list)
         for index, (batch, numbers) in enumerate(zip(batches, devices, strict=True)):
@@ -265,6 +245,7 @@ class DuplicateIndex:
         return twins
 
     def _entries_near(self, batch: Batch, devices: NDArray[np.int64]) -> list[int]:
+        """The earlier batches that may share a point with this one."""
         spans, known = batch.spans(), self._spans[devices]
         spans[:, 0], spans[:, 1] = np.maximum(spans[:, 0], known[:, 0]), np.minimum(spans[:, 1], known[:, 1])
         reaching = spans[:, 0] <= spans[:, 1]
@@ -363,6 +344,7 @@ class _Twins:
                     self._conflicts.append(conflict._replace(twin_value=value))
 
     def resolve(self) -> Resolved:
+        """The batch with its own rows merged and, unless the last wins, without the conflicting cells."""
         batch, conflicts = self._batch, self._conflicts
         if not self._last_wins:
             columns = dict(self._columns)
@@ -429,9 +411,8 @@ def time_text(tick: int, clock: TimeConverter) -> str:
     """ISO 8601 in the pool's zone, or the bare number if no calendar reaches it."""
     seconds, fraction = divmod(tick, clock.per_second)
     try:
-        text = (
-            (datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)).astimezone(clock.zone).isoformat()
-        )
+        moment = datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)
+        text = moment.astimezone(clock.zone).isoformat()
     except OverflowError:
         return str(tick)
     return f"{text[:19]}.{fraction:0{len(str(clock.per_second)) - 1}}{text[19:]}" if fraction else text

@@ -52,7 +52,9 @@ def pivot(
         columns, origins = {}, {}
         for name in members:
             # Where the batch has every moment, its rows are the moments.
-            rows = moments_of[name] if len(shared) == len(moment_rows) else row_of_moment.take(moments_of[name])
+            rows = (
+                moments_of[name] if len(shared) == len(moment_rows) else row_of_moment.take(moments_of[name])
+            )
             picks = np.full(len(shared), -1, np.int32)
             scatter(picks, rows, readings[name])
             columns[stored[name]] = _take(values, picks, label, clock)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import tempfile
 from typing import IO, Any
 
 import numpy as np
@@ -15,13 +14,15 @@ _WORTH_COMPRESSING = 1024
 
 
 class SpillFile:
-    """Is made at the first `save`, and has no name: only this process reads it, and it goes with it."""
+    """A file of pickles, made at the first `save`. It has no name, so no other process can change it."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
 
     def save(self, item: object) -> int:
         """Returns the position to `load` it from."""
+        import tempfile  # Most programs never get here, and start sooner without it.
+
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="iotpool-")  # noqa: SIM115
             position = self._file.seek(0, os.SEEK_END)

@@ -22,6 +22,9 @@ PIECE_BYTES = 2**26
 # What a small frame costs to hold, beyond its cells.
 _FRAME_BYTES, _COLUMN_BYTES = 1024, 256
 
+Place = Callable[[int], str]
+"""Says where the user finds a row."""
+
 _ADVICE = (
     "If they are of different devices, name the column that tells them apart in tags=; if of different"
     " sensors, use pivot=. Local times repeat when the clocks go back, so give them a zone, and times finer"
@@ -39,10 +42,10 @@ def write_frame(
     durable: bool = False,
     progress: bool | Callable[[Report], object] = False,
     dry_run: bool = False,
-    place: Callable[[int], str] = "row {}".format,
+    place: Place = "row {}".format,
     **layout: Any,
 ) -> Report:
-    """``layout`` has the fields of a `Layout`, and ``place`` says where the user finds a row."""
+    """``layout`` has the fields of a `Layout`."""
     whole = as_frame(frame)
     converter = Converter(client, Layout(target, **layout))
     advice = _ADVICE.format(precision=client.clock.precision)
@@ -60,9 +63,8 @@ def write_frame(
                 if whole is None:
                     _add_stream(load, converter, frame, place)
                 elif whole.rows:
-                    _add_frame(
-                        load, converter, whole, place, partial(new_load, method="tablets", dry_run=True)
-                    )
+                    new_check = partial(new_load, method="tablets", dry_run=True)
+                    _add_frame(load, converter, whole, place, new_check)
         except DataError as error:
             # So far its row counts within its block.
             if (source := vars(error).pop("source", None)) and error.row is not None:
@@ -76,7 +78,7 @@ class _Source:
     """Where a block begins in the frame or stream."""
 
     first_row: int
-    place_in_input: Callable[[int], str]
+    place_in_input: Place
 
     def place(self, row: int) -> str:
         return self.place_in_input(self.first_row + row)
@@ -102,11 +104,7 @@ class _Block:
 
 
 def _add_frame(
-    load: Load,
-    converter: Converter,
-    frame: Frame,
-    place: Callable[[int], str],
-    new_check: Callable[..., Load],
+    load: Load, converter: Converter, frame: Frame, place: Place, new_check: Callable[..., Load]
 ) -> None:
     """Checks all of a frame, however large, before any of it is sent."""
     size = frame.size()
@@ -115,7 +113,10 @@ def _add_frame(
         load.distinct = True
         load.add(convert(), rows=frame.rows, again=convert)
         return
-    blocks = [_Block(_Source(start, place), [piece], piece.rows) for piece, start in _pieces(frame, size, PIECE_BYTES)]
+    blocks = [
+        _Block(_Source(start, place), [piece], piece.rows)
+        for piece, start in _pieces(frame, size, PIECE_BYTES)
+    ]
     seen: TypesSeen = {}
 
     def add_blocks(load: Load) -> None:
@@ -136,15 +137,18 @@ def _add_frame(
     add_blocks(load)
 
 
-def _add_stream(load: Load, converter: Converter, stream: Any, place: Callable[[int], str]) -> None:
+def _add_stream(load: Load, converter: Converter, stream: Any, place: Place) -> None:
     for block in _stream_blocks(stream, place):
-        convert = partial(block.convert, converter)
-        # The frames of a list stay in memory in any case.
-        load.add(convert(), rows=block.rows, again=convert if isinstance(stream, Sequence) else None)
-        del block, convert
+        batches, again = block.convert(converter), None
+        if isinstance(stream, Sequence):  # The frames of a list stay in memory in any case.
+            again = partial(block.convert, converter)
+        else:
+            block.frames.clear()
+        load.add(batches, rows=block.rows, again=again)
+        del batches
 
 
-def _stream_blocks(stream: Any, place: Callable[[int], str]) -> Iterator[_Block]:
+def _stream_blocks(stream: Any, place: Place) -> Iterator[_Block]:
     """Large frames in slices, and small ones that are alike together."""
     block, held = _Block(_Source(0, place)), 0
     for frame in as_stream(stream):
