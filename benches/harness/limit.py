@@ -16,7 +16,8 @@ from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.protocol.messages import BINARY
 from iotpool.tsfile.pieces import Catalog
-from iotpool.tsfile.split import Files, Partitions, by_partition
+from iotpool.schema.server_config import Partitions
+from iotpool.tsfile.split import Files, by_partition
 from iotpool.tsfile.upload import Transfer
 
 CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 3

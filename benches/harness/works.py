@@ -1,7 +1,7 @@
 """The data that the benchmarks write, from fixed seeds."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -101,26 +101,27 @@ def _drifting(random, rows, columns=10, *, null=0.0):
     }
 
 
-def _interleaved(rows, devices):
-    """Times and tags of devices that each report once a second."""
-    second, device = np.divmod(np.arange(rows), devices)
+def _interleaved(rows, devices, step=1000):
+    """Times and tags of devices that each report every ``step`` milliseconds."""
+    report, device = np.divmod(np.arange(rows), devices)
     sites = pa.array([f"site{number // 50}" for number in range(devices)])
     units = pa.array([f"unit{number % 50}" for number in range(devices)])
-    return START + second * 1000, {"site": sites.take(device), "unit": units.take(device)}
+    return START + report * step, {"site": sites.take(device), "unit": units.take(device)}
 
 
 def _numeric(random, rows, *, step=100, **options):
     return START + np.arange(rows) * step, {}, _drifting(random, rows, **options)
 
 
-def _fleet(random, rows):
+def _plant(random, rows, *, devices, step):
+    """Seven readings with some nulls, a counter, a flag and a state."""
     states = pa.array(["running", "idle", "starting", "maintenance", "fault"])
     fields = _drifting(random, rows, 7, null=0.05) | {
         "cycles": random.integers(0, 3, rows).cumsum(),
         "running": random.random(rows) < 0.9,
         "state": states.take(random.choice(5, rows, p=[0.8, 0.1, 0.05, 0.03, 0.02])),
     }
-    return *_interleaved(rows, min(sized(1000, 20), max(1, rows // 2))), fields
+    return *_interleaved(rows, min(sized(devices, 20), devices, max(1, rows // 2)), step), fields
 
 
 def _records(random, rows):
@@ -150,10 +151,20 @@ def _months_apart(random, rows):
     return times + np.arange(rows) * 12 // rows * 61 * DAY, tags, fields
 
 
+def _shape(devices, rows_each, seconds):
+    return partial(_plant, devices=devices, step=seconds * 1000), devices * rows_each, 1000, {}
+
+
+_fleet = partial(_plant, devices=1000, step=1000)
+
 # Name: generator, rows, rows of a tiny run, and what else `Work` is told.
 _WORKS = {
+    "fleet": _shape(1000, 1000, 1),
+    "trucks": _shape(4000, 250, 10),
+    "scada": _shape(20, 52_560, 600),
+    "meters": _shape(500, 2160, 3600),
+    "decade": _shape(1, 525_600, 600),
     "numeric": (_numeric, 1_000_000, 1000, {}),
-    "fleet": (_fleet, 1_000_000, 1000, {}),
     "records": (_records, 1_000_000, 1000, {"arrives_by_row": True}),
     "5000 columns": (lambda *args: _numeric(*args, columns=sized(5000, 200)), 200, 20, {}),
     "100000 devices": (_many_devices, 200_000, 200, {"new_series": True}),
@@ -164,7 +175,7 @@ _WORKS = {
     "36 ms": (_fleet, 110_000, 1000, {"link": {"round_trip": 0.036}}),
     "10 Mbit": (_numeric, 8000, 1000, {"link": {"bits_per_second": 10_000_000}}),
 }
-ODD_SHAPES = list(_WORKS)[3:]
+SHAPES, ODD_SHAPES = list(_WORKS)[:5], list(_WORKS)[7:]
 
 
 def get(name, model="tree", rows=None):
