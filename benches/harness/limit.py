@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from iotdb.thrift.rpc.ttypes import TSInsertTabletReq, TSInsertTabletsReq
 
-from benches.harness import official, works
+from benches.harness import official
 from iotpool import Tablet
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.settings import Settings
@@ -15,10 +15,8 @@ from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.protocol.messages import BINARY
-from iotpool.tsfile.pieces import Catalog
-from iotpool.schema.server_config import Partitions
-from iotpool.tsfile.split import Files, by_partition
 from iotpool.tsfile.upload import Transfer
+from tests.support import bulk
 
 CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 3
 RECORDS_IN_A_TABLET = 200
@@ -54,10 +52,7 @@ def batch_of(work, target):
 
 
 def files_of(batch):
-    table = batch.devices.table
-    catalog = Catalog([batch], {table: batch.devices.tag_names} if table else {})
-    shares = by_partition(catalog, catalog.pieces, Partitions(0, 7 * works.DAY))
-    return (file for _, file in Files(catalog, shares))
+    return bulk.files_of([batch])
 
 
 def _on_connections(run, count, send):

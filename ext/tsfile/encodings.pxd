@@ -108,6 +108,9 @@ cdef inline uint8_t* put_deltas(
         for index in range(deltas):
             least = min(least, delta_at(words, index, wide))
             greatest = max(greatest, delta_at(words, index, wide))
+        if greatest == least:  # Even steps take no bits, so the block goes on as long as they do.
+            while deltas < count - 1 and delta_at(words, deltas, wide) == least:
+                deltas += 1
         width = 0 if greatest == least else 64 - leading_zeros(<uint64_t>greatest - <uint64_t>least)
         out = put_int32(put_int32(out, deltas), width)
         if wide:

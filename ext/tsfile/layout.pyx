@@ -1,14 +1,13 @@
-"""Lays pages out as a TsFile of version 4: the data, and the metadata of each device."""
+"""Compresses pages, and lays them out as a TsFile of version 4: the data, and the metadata of each device."""
 
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memmove
 
-from iotpool._core.common.bits cimport leading_zeros
-from iotpool._core.common.buffer cimport put_byte, put_int64, put_raw
+from iotpool._core.common.buffer cimport buffer_start, put_byte, put_int64, put_raw
 from iotpool._core.columns.column cimport Cells, Column, address, cell_text
-from iotpool._core.tsfile.output cimport MAX_UVAR, put_str, put_uvar
+from iotpool._core.tsfile.output cimport MAX_UVAR, fill_gap, put_str, put_uvar, uvar_size
 from iotpool._core.tsfile.encodings cimport TS_2DIFF, encoding_of
-from iotpool._core.tsfile.lz4 cimport block_bound, compress, put_block
 from iotpool._core.tsfile.pages cimport Chunk, Page, Pages
 from iotpool._core.tsfile.statistics cimport TIME, put_statistics, statistics_bound
 
@@ -24,6 +23,54 @@ cdef enum:
     LEAF_OF_SERIES = 3
     SERIES_AN_ENTRY = 256
     CHUNK_BOUND = 96  # a chunk's headers, metadata and index entry, without names and statistics
+    SMALL_PAGE = 256  # A page up to this size has next to nothing to gain from LZ4.
+
+cdef double WORTH_WHILE = 0.85  # A page left as it is then takes under 1.2 times its compressed size.
+
+
+cdef class Compressor:
+    """Compresses the pages of one file after another.
+
+    ``codecs`` has a function for each code of a compression. ``by_type`` has the code for each type, and
+    ``by_series`` the exceptions, by the number of the device and then of the field.
+
+    Encoded readings hardly shrink under LZ4, and each call gives up the GIL. So each page of a field that
+    does not shrink spares more and more of its next pages the attempt.
+    """
+
+    cdef object codecs, by_type, by_series
+    cdef int64_t[:] to_spare, last_spared  # by field; the times come first
+    cdef list results
+
+    def __init__(self, codecs, by_type, by_series, Py_ssize_t field_count):
+        self.codecs, self.by_type, self.by_series = codecs, by_type, by_series
+        self.to_spare, self.last_spared = np.zeros((2, field_count + 1), np.int64)
+
+    def compress(self, Pages pages not None):
+        """The pages point into this object until its next call."""
+        cdef Py_ssize_t index, number
+        cdef Chunk* chunk
+        self.results = []
+        for index in range(pages.chunk_count()):
+            chunk = pages.chunk(index)
+            chunk.compression = self.by_type[chunk.type]
+            if self.by_series and chunk.device in self.by_series:
+                chunk.compression = self.by_series[chunk.device].get(chunk.field, chunk.compression)
+            for number in range(chunk.first_page, chunk.first_page + chunk.page_count):
+                self.compress_page(pages.page(number), pages.raw.data, chunk.compression, chunk.field + 1)
+
+    cdef compress_page(self, Page* page, uint8_t* raw, int compression, Py_ssize_t field):
+        if page.size <= (SMALL_PAGE if compression == LZ4 else 0):
+            return
+        if compression == LZ4 and self.to_spare[field]:
+            self.to_spare[field] -= 1
+            return
+        view = PyMemoryView_FromMemory(<char*>raw + page.start, page.size, PyBUF_READ)
+        cdef bytes result = self.codecs[compression](view)
+        self.results.append(result)
+        page.compressed, page.compressed_size = buffer_start(result), len(result)
+        shrank = page.compressed_size < WORTH_WHILE * page.size
+        self.to_spare[field] = self.last_spared[field] = 0 if shrank else 4 * self.last_spared[field] + 8
 
 
 cdef inline uint8_t* put_name(uint8_t* out, const Cells* names, const Chunk* chunk) noexcept nogil:
@@ -35,21 +82,27 @@ cdef inline uint8_t* put_name(uint8_t* out, const Cells* names, const Chunk* chu
 
 
 cdef inline uint8_t flag_of(const Chunk* chunk) noexcept nogil:
-    return TIME_FLAG if chunk.type == TIME else VALUE_FLAG
+    return TIME_FLAG if chunk.type == TIME else VALUE_FLAG if chunk.aligned else 0
 
 
-cdef inline Py_ssize_t uvar_size(size_t value) noexcept nogil:
-    return (70 - leading_zeros(value | 1)) // 7
+cdef inline bint starts_device(Pages pages, Py_ssize_t index) noexcept nogil:
+    return index == 0 or pages.chunk(index).device != pages.chunk(index - 1).device
 
 
-cdef uint8_t* fill_gap(uint8_t* gap, size_t guess, size_t size, uint8_t* end) noexcept nogil:
-    """Writes ``size`` where room was left for ``guess``, and moves what follows if it must."""
-    cdef uint8_t* rest = gap + uvar_size(guess)
-    cdef Py_ssize_t shift = uvar_size(size) - uvar_size(guess)
-    if shift:
-        memmove(rest + shift, rest, end - rest)
-    put_uvar(gap, size)
-    return end + shift
+cdef inline size_t stored_size(const Page* page) noexcept nogil:
+    if page.compressed != NULL:
+        return page.compressed_size
+    return page.size + (1 if page.size < 15 else 2 + (page.size - 15) // 255)
+
+
+cdef uint8_t* put_literals(uint8_t* out, const uint8_t* raw, Py_ssize_t size) noexcept nogil:
+    """An LZ4 block that holds the bytes as they are, after their number."""
+    cdef Py_ssize_t more = size - 15
+    out = put_byte(out, min(size, 15) << 4)
+    while more >= 0:
+        out = put_byte(out, min(more, 255))
+        more -= 255
+    return put_raw(out, raw, size)
 
 
 cdef size_t file_bound(Pages pages, const Cells* ids, const Cells* names) noexcept nogil:
@@ -58,14 +111,16 @@ cdef size_t file_bound(Pages pages, const Cells* ids, const Cells* names) noexce
     cdef const Chunk* chunk
     for index in range(pages.page_count()):
         bound += 2 * MAX_UVAR + statistics_bound(&pages.page(index).statistics)
-        bound += block_bound(pages.page(index).size)
+        bound += stored_size(pages.page(index))
     for index in range(pages.chunk_count()):
         chunk = pages.chunk(index)
-        if chunk.type == TIME:
+        bound += CHUNK_BOUND + statistics_bound(&chunk.statistics)
+        if starts_device(pages, index):
             cell_text(ids, chunk.device, &size)
-        else:
+            bound += size
+        if chunk.type != TIME:
             cell_text(names, chunk.field, &size)
-        bound += CHUNK_BOUND + 3 * size + statistics_bound(&chunk.statistics)
+            bound += 3 * size
     return bound
 
 
@@ -73,19 +128,20 @@ cdef uint8_t* put_page(uint8_t* out, Pages pages, const Page* page, const Chunk*
     out = put_uvar(out, page.size)
     if page.size == 0:
         return out
-    cdef uint8_t* block = out + uvar_size(page.size)
+    out = put_uvar(out, stored_size(page))
     if chunk.page_count > 1:
-        block = put_statistics(block, &page.statistics, chunk.type)
-    cdef uint8_t* end = put_block(block, page, pages.raw.data + page.start)
-    return fill_gap(out, page.size, end - block, end)
+        out = put_statistics(out, &page.statistics, chunk.type)
+    if page.compressed == NULL:
+        return put_literals(out, pages.raw.data + page.start, page.size)
+    return put_raw(out, page.compressed, page.compressed_size)
 
 
 cdef uint8_t* put_chunk(uint8_t* out, Pages pages, const Chunk* chunk, const Cells* names) noexcept nogil:
     cdef Py_ssize_t index
-    cdef size_t guess = chunk.page_count * pages.page(chunk.first_page).size
+    cdef size_t guess = chunk.page_count * stored_size(pages.page(chunk.first_page))
     out = put_byte(out, flag_of(chunk) | (ONE_PAGE if chunk.page_count == 1 else SEVERAL_PAGES))
     cdef uint8_t* gap = put_name(out, names, chunk)
-    out = put_byte(put_byte(gap + uvar_size(guess), chunk.type), LZ4)
+    out = put_byte(put_byte(gap + uvar_size(guess), chunk.type), chunk.compression)
     cdef uint8_t* start = put_byte(out, TS_2DIFF if chunk.type == TIME else encoding_of(chunk.type))
     out = start
     for index in range(chunk.first_page, chunk.first_page + chunk.page_count):
@@ -100,7 +156,7 @@ cdef uint8_t* put_data(uint8_t* file, Pages pages, const Cells* ids, const Cells
     cdef Chunk* chunk
     for index in range(pages.chunk_count()):
         chunk = pages.chunk(index)
-        if chunk.type == TIME:
+        if starts_device(pages, index):
             device = cell_text(ids, chunk.device, &size)
             out = put_raw(put_byte(out, 0), device, size)
         chunk.offset = out - file
@@ -124,44 +180,44 @@ cdef uint8_t* put_series(uint8_t* file, uint8_t* out, Pages pages, const Cells* 
 cdef uint8_t* put_nodes(
     uint8_t* file, uint8_t* out, Pages pages, const Cells* names, int64_t* spans
 ) noexcept nogil:
-    """An index node over the series of each device. ``spans`` gets where each node starts and ends."""
+    """An index node over the series of each device. ``spans`` gets each device, and its node's span."""
     cdef Py_ssize_t first = 0, stop, count = pages.chunk_count()
     cdef int64_t end_of_series = out - file
-    cdef int64_t* span
     while first < count:
         stop = first + 1
-        while stop < count and pages.chunk(stop).type != TIME:
+        while stop < count and not starts_device(pages, stop):
             stop += 1
-        span = spans + 2 * pages.chunk(first).device
-        span[0] = out - file
+        spans[0], spans[1] = pages.chunk(first).device, out - file
         out = put_uvar(out, (stop - first + SERIES_AN_ENTRY - 1) // SERIES_AN_ENTRY)
         while first < stop:
             out = put_int64(put_name(out, names, pages.chunk(first)), pages.chunk(first).offset)
             first = min(first + SERIES_AN_ENTRY, stop)
         out = put_int64(out, pages.chunk(stop).offset if stop < count else end_of_series)
         out = put_byte(out, LEAF_OF_SERIES)
-        span[1] = out - file
+        spans[2] = out - file
+        spans += 3
     return out
 
 
-def lay_out(Pages pages not None, Column ids not None, Column names not None):
+def lay_out(Pages pages not None, Column ids not None, Column names not None, allocate):
     """A file up to its index of devices, given the encoded id of each device and the name of each field.
 
-    Also returns where the data ends, and the start and end of each device's node: zeros if it has none.
+    ``allocate`` gives an array of so many bytes. Also returns where the data ends, and for each device
+    its number and where its node starts and ends.
     """
     cdef uint8_t* out
-    cdef Py_ssize_t end_of_data
-    frames = compress(pages, names.length)
-    memory = np.empty(file_bound(pages, &ids.cells, &names.cells), np.uint8)
-    spans = np.zeros((ids.length, 2), np.int64)
+    cdef Py_ssize_t index, end_of_data, devices = 0
+    for index in range(pages.chunk_count()):
+        devices += starts_device(pages, index)
+    memory = allocate(file_bound(pages, &ids.cells, &names.cells))
+    spans = np.empty((devices, 3), np.int64)
     file, spans_out = <uint8_t*>address(memory), <int64_t*>address(spans)
     with nogil:
         out = put_data(file, pages, &ids.cells, &names.cells)
         end_of_data = out - file
         out = put_series(file, put_byte(out, END_OF_DATA), pages, &names.cells)
         out = put_nodes(file, out, pages, &names.cells, spans_out)
-    del frames  # the pages pointed into them until here
-    return memory[:out - file].data, end_of_data, spans
+    return memory.data[:out - file], end_of_data, spans.tolist()
 
 
 def encoding(int type):

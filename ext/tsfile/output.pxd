@@ -2,7 +2,9 @@
 
 from libc.stdint cimport uint8_t, uint64_t
 from libc.stdlib cimport realloc
+from libc.string cimport memmove
 
+from iotpool._core.common.bits cimport leading_zeros
 from iotpool._core.common.buffer cimport put_byte, put_int64, put_text
 
 
@@ -15,6 +17,20 @@ cdef inline uint8_t* put_uvar(uint8_t* out, size_t value) noexcept nogil:
         out = put_byte(out, value & 0x7F | 0x80)
         value >>= 7
     return put_byte(out, value)
+
+
+cdef inline Py_ssize_t uvar_size(size_t value) noexcept nogil:
+    return (70 - leading_zeros(value | 1)) // 7
+
+
+cdef inline uint8_t* fill_gap(uint8_t* gap, size_t guess, size_t size, uint8_t* end) noexcept nogil:
+    """Writes ``size`` where room was left for ``guess``, and moves what follows if it must."""
+    cdef uint8_t* rest = gap + uvar_size(guess)
+    cdef Py_ssize_t shift = uvar_size(size) - uvar_size(guess)
+    if shift:
+        memmove(rest + shift, rest, end - rest)
+    put_uvar(gap, size)
+    return end + shift
 
 
 cdef inline uint8_t* put_str(uint8_t* out, const void* data, size_t size) noexcept nogil:

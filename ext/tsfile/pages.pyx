@@ -1,7 +1,7 @@
 """Gathers each device's cells from its batches, and encodes them as uncompressed pages."""
 
 from libc.math cimport isnan
-from libc.stdint cimport int32_t, uint64_t
+from libc.stdint cimport int32_t
 from libc.stdlib cimport free, qsort
 from libc.string cimport memcpy, memset
 
@@ -9,8 +9,8 @@ from iotpool._core.columns.batch cimport Batch, look_ahead, row_at
 from iotpool._core.common.buffer cimport put_int32
 from iotpool._core.columns.column cimport Column, address, cell_text, is_present
 from iotpool._core.columns.scalar cimport FLOAT, INT64, is_real
-from iotpool._core.tsfile.output cimport reserve
-from iotpool._core.tsfile.encodings cimport encoded_bound, put_values
+from iotpool._core.tsfile.output cimport fill_gap, reserve
+from iotpool._core.tsfile.encodings cimport encoded_bound, put_deltas, put_values
 from iotpool._core.tsfile.statistics cimport TIME, as_real, describe, extend
 
 import numpy as np
@@ -146,28 +146,32 @@ cdef int by_device(const void* one, const void* other) noexcept nogil:
 
 
 cdef class Pages:
-    """The pages and chunks of one file. It points into the batches, and holds them.
+    """The pages and chunks of one file at a time. It points into the batches, and holds them.
 
-    ``fields`` has for each batch its (number of the field, column) pairs, in ascending order. A chunk
-    without a value is left out, and so is a device without any unless ``keeps_empty_rows``.
+    ``fields`` has for each batch its (number of the field, column) pairs, in ascending order, and ``aligned``
+    a flag for each device. A chunk without a value is left out, and so is a device without any unless
+    ``keeps_empty_rows``.
     """
 
-    def __init__(self, batches, fields, Py_ssize_t page_rows, size_t limit, bint keeps_empty_rows):
+    def __init__(self, batches, fields, aligned, Py_ssize_t page_rows, bint keeps_empty_rows):
         cdef Batch batch
         cdef Column column
         first_columns = np.cumsum([0, *map(len, fields)], dtype=np.int64)
         columns = np.empty((first_columns[len(fields)] + 1) * sizeof(Source), np.uint8)
-        scratch = np.empty((3, page_rows + 8), np.int64)
-        self.held = [tuple(batches), fields, first_columns, columns, scratch]
-        self.page_rows, self.limit, self.keeps_empty_rows = page_rows, limit, keeps_empty_rows
+        scratch = np.empty((4, page_rows + 8), np.int64)
+        flags = np.array(aligned, np.uint8)
+        self.held = [tuple(batches), fields, first_columns, columns, scratch, flags]
+        self.page_rows, self.keeps_empty_rows = page_rows, keeps_empty_rows
         self.first_columns = <const int64_t*>address(first_columns)
+        self.aligned = <const uint8_t*>address(flags)
         self.values.words = <uint64_t*>address(scratch[0])
         self.values.sizes = <Py_ssize_t*>address(scratch[1])
         self.present = <uint8_t*>address(scratch[2])
+        self.own_times = <uint64_t*>address(scratch[3])
         self.columns = out = <Source*>address(columns)
         for batch, pairs in zip(batches, fields, strict=True):
             for field, column in pairs:
-                out[0] = Source(field, 0, 0, &column.cells, &batch.view, 0, 0)
+                out[0] = Source(field, 0, 0, 0, 0, &column.cells, &batch.view, 0, 0)
                 out += 1
 
     def __dealloc__(self):
@@ -176,17 +180,40 @@ cdef class Pages:
         free(self.chunks.data)
         free(self.sources.data)
 
-    def fill(self, pieces, times, ends, slots=None):
-        """Encodes ``pieces``, or returns False if their raw bytes exceed the limit.
+    def times(self, pieces):
+        """The time of every row of ``pieces``, where each piece's end, and whether a device may repeat one."""
+        cdef const Piece* piece = <const Piece*>address(pieces)
+        cdef Py_ssize_t index, position, total = 0, count = len(pieces)
+        cdef bint repeats = False
+        cdef Batch batch
+        ends = np.empty(count, np.int64)
+        end = <int64_t*>address(ends)
+        for index in range(count):
+            total += piece[index].stop - piece[index].start
+            end[index] = total
+        times = np.empty(total, np.int64)
+        out = <int64_t*>address(times)
+        for index in range(count):
+            batch = self.held[0][piece[index].batch]
+            repeats |= batch.repeats or (index > 0 and piece[index].device == piece[index - 1].device)
+            for position in range(piece[index].start, piece[index].stop):
+                out[0] = batch.view.times[row_at(&batch.view, position)]
+                out += 1
+        return times, ends, repeats
 
-        ``pieces`` lists (device, batch, start, stop), by device from 0 on. ``times`` holds the ascending
-        times of one device after another, and ``ends`` where each device's end. ``slots`` has for each row
-        of each piece its place in ``times``; without it, a device has one piece and no time twice.
+    def fill(self, pieces, size_t limit, times, ends, slots=None):
+        """Encodes ``pieces`` in place of the last ones, or returns False if they exceed ``limit`` bytes.
+
+        ``pieces`` are in the order of their devices. ``times`` holds the ascending times of one device
+        after another, and ``ends`` where each device's end. ``slots`` has for each row of each piece its
+        place in ``times``; without it, a device has one piece and no time twice.
         """
         cdef Py_ssize_t count = len(pieces)
         cdef int outcome
         piece_list = <const Piece*>address(pieces)
         ticks, device_ends = <const int64_t*>address(times), <const int64_t*>address(ends)
+        self.raw.size = self.pages.size = self.chunks.size = self.sources.size = 0
+        self.limit, self.slots = limit, NULL
         if slots is not None:
             merged = np.full((np.diff(ends, prepend=0).max(), 2), ABSENT, np.int64)
             self.slots, self.merged = <const uint32_t*>address(slots), <Cell*>address(merged)
@@ -203,25 +230,30 @@ cdef class Pages:
     cdef int add_devices(
         self, const Piece* pieces, Py_ssize_t count, const int64_t* times, const int64_t* ends
     ) noexcept nogil:
-        cdef Py_ssize_t index, column, first_slot = 0
+        cdef Py_ssize_t index, column, first_slot = 0, first_time = 0, devices = 0
         cdef Source source
         cdef Piece piece
-        cdef bint ends_device
         cdef int outcome
         for index in range(count):
             piece = pieces[index]
+            source = Source(
+                TIMES, piece.device, first_slot, first_time, ends[devices] - first_time,
+                NULL, NULL, piece.start, piece.stop,
+            )
+            if self.aligned[piece.device] and (index == 0 or pieces[index - 1].device != piece.device):
+                if self.keep_source(source):
+                    return NO_MEMORY
             for column in range(self.first_columns[piece.batch], self.first_columns[piece.batch + 1]):
-                source = self.columns[column]
-                source.device, source.first_slot = piece.device, first_slot
-                source.start, source.stop = piece.start, piece.stop
+                source.field = self.columns[column].field
+                source.cells, source.rows = self.columns[column].cells, self.columns[column].rows
                 if self.keep_source(source):
                     return NO_MEMORY
             first_slot += piece.stop - piece.start
-            ends_device = index + 1 == count or pieces[index + 1].device != piece.device
-            if ends_device and self.keep_source(Source(TIMES, piece.device, 0, NULL, NULL, 0, 0)):
-                return NO_MEMORY
-            if ends_device and (index + 1 == count or (piece.device + 1) % DEVICES_A_TILE == 0):
-                outcome = self.add_tile(times, ends)
+            if index + 1 < count and pieces[index + 1].device == piece.device:
+                continue
+            first_time, devices = ends[devices], devices + 1
+            if index + 1 == count or devices % DEVICES_A_TILE == 0:
+                outcome = self.add_tile(times)
                 if outcome:
                     return outcome
         self.arrange_chunks()
@@ -235,63 +267,64 @@ cdef class Pages:
         self.sources.size += sizeof(Source)
         return 0
 
-    cdef int add_tile(self, const int64_t* times, const int64_t* ends) noexcept nogil:
+    cdef int add_tile(self, const int64_t* times) noexcept nogil:
         """A field at a time, since devices that report in turns share its cache lines."""
         cdef Source* source = <Source*>self.sources.data
         cdef Source* end = <Source*>(self.sources.data + self.sources.size)
-        cdef Py_ssize_t count, first
+        cdef Py_ssize_t count
         cdef int outcome
-        qsort(source, end - source, sizeof(Source), by_series)
+        if source != end:
+            qsort(source, end - source, sizeof(Source), by_series)
         while source != end:
             count = 1
             while source + count != end and is_same_series(source, source + count):
                 count += 1
-            first = ends[source.device - 1] if source.device else 0
-            outcome = self.add_chunk(source, count, times + first, first, ends[source.device] - first)
+            outcome = self.add_chunk(source, count, times + source.first_time)
             if outcome:
                 return outcome
             source += count
         self.sources.size = 0
         return 0
 
-    cdef int add_chunk(
-        self, const Source* sources, Py_ssize_t source_count, const int64_t* times, Py_ssize_t first,
-        Py_ssize_t rows,
-    ) noexcept nogil:
-        cdef Py_ssize_t index, count, start = 0
+    cdef int add_chunk(self, const Source* sources, Py_ssize_t count, const int64_t* times) noexcept nogil:
+        """One series, from the ``count`` sources that have its cells."""
+        cdef Py_ssize_t index, rows, start = 0
         cdef int outcome
         cdef Chunk chunk
         memset(&chunk, 0, sizeof(Chunk))
         chunk.device, chunk.field, chunk.first_page = sources.device, sources.field, self.page_count()
         chunk.type = TIME if chunk.field == TIMES else sources.cells.type
+        chunk.aligned = self.aligned[chunk.device]
         self.values.type = INT64 if chunk.type == TIME else chunk.type
-        for index in range(0 if chunk.type == TIME else source_count):
+        for index in range(0 if chunk.type == TIME else count):
             if sources[index].cells.type != chunk.type:
                 return MIXED_TYPES
             if self.slots != NULL:
-                merge(self.merged, sources + index, self.slots, first)
-        while start < rows:
-            count = min(self.page_rows, rows - start)
+                merge(self.merged, sources + index, self.slots, sources.first_time)
+        while start < sources.time_count:
+            rows = min(self.page_rows, sources.time_count - start)
             if chunk.type == TIME:
-                self.values.count = count
-                memcpy(self.values.words, times + start, 8 * count)
+                self.values.count = rows
+                memcpy(self.values.words, times + start, 8 * rows)
             elif self.slots == NULL:
-                take_rows(&self.values, self.present, sources, start, count)
+                take_rows(&self.values, self.present, sources, start, rows)
             else:
-                take_merged(&self.values, self.present, self.merged + start, count)
-            outcome = self.add_page(&chunk, times + start, count)
-            if outcome:
-                return outcome
-            start += count
+                take_merged(&self.values, self.present, self.merged + start, rows)
+            if chunk.aligned or self.values.count:
+                outcome = self.add_page(&chunk, times + start, rows)
+                if outcome:
+                    return outcome
+            start += rows
         return self.keep_chunk(&chunk)
 
     cdef void arrange_chunks(self) noexcept nogil:
         """Puts them in the file's order, and leaves out the times of devices that have nothing else."""
         cdef Py_ssize_t index, kept = 0, count = self.chunk_count()
         cdef bint is_last
-        qsort(self.chunks.data, count, sizeof(Chunk), by_device)
+        if count:
+            qsort(self.chunks.data, count, sizeof(Chunk), by_device)
         for index in range(count):
-            is_last = index + 1 == count or self.chunk(index + 1).type == TIME
+            is_last = index + 1 == count or self.chunk(index + 1).device != self.chunk(index).device
             if self.keeps_empty_rows or self.chunk(index).type != TIME or not is_last:
                 self.chunk(kept)[0] = self.chunk(index)[0]
                 kept += 1
@@ -301,7 +334,7 @@ cdef class Pages:
         """Encodes `values`, which belong to the rows that `present` marks."""
         cdef Page* page = <Page*>reserve(&self.pages, sizeof(Page))
         cdef Py_ssize_t first = 0, last = rows - 1
-        cdef size_t bound = rows // 8 + encoded_bound(&self.values)
+        cdef size_t bound = encoded_bound(&self.values) + (rows // 8 if chunk.aligned else 64 + 9 * rows)
         if page == NULL:
             return NO_MEMORY
         memset(page, 0, sizeof(Page))
@@ -320,7 +353,10 @@ cdef class Pages:
             # A NaN that the caller stored after the nulls were found would read as the end of the page.
             if isnan(page.statistics.total) and has_nan(&self.values):
                 return CHANGED
-            out = put_bitmap(put_int32(out, rows), self.present, rows)
+            if chunk.aligned:
+                out = put_bitmap(put_int32(out, rows), self.present, rows)
+            else:
+                out = self.put_own_times(out, times, rows)
             while not self.present[first]:
                 first += 1
             while not self.present[last]:
@@ -331,6 +367,15 @@ cdef class Pages:
         self.raw.size = put_values(out, &self.values) - self.raw.data
         page.size = self.raw.size - page.start
         return 0
+
+    cdef uint8_t* put_own_times(self, uint8_t* out, const int64_t* times, Py_ssize_t rows) noexcept nogil:
+        """A page of a series that is not aligned starts with the times of its values, after their size."""
+        cdef Py_ssize_t index, count = 0
+        for index in range(rows):
+            self.own_times[count] = times[index]
+            count += self.present[index]
+        cdef uint8_t* end = put_deltas(out + 1, self.own_times, count, True)
+        return fill_gap(out, 0, end - (out + 1), end)
 
     cdef int keep_chunk(self, const Chunk* chunk) noexcept nogil:
         if chunk.statistics.count == 0:

@@ -20,8 +20,7 @@ from iotpool.data.columns import to_column, to_ticks
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.protocol import tablets
-from iotpool.tsfile import encode as tsfile
-from iotpool.tsfile.pieces import Catalog
+from tests.support.bulk import files_of
 
 CLOCK = TimeConverter("ms", "UTC", "ms")
 
@@ -230,11 +229,11 @@ def test_a_wild_code_is_refused_unless_it_is_null(code):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_a_late_nan_never_gets_into_a_tsfile(dtype):
     values = np.array([np.inf, 1, -np.inf], dtype)
-    catalog = Catalog([batch_of({"v": values})], {})
-    assert tsfile.encode(catalog, catalog.pieces, 1 << 20)
+    batch = batch_of({"v": values})
+    assert list(files_of([batch]))
     values[1] = np.nan
     with pytest.raises(DataError, match="changed while it was read"):
-        tsfile.encode(catalog, catalog.pieces, 1 << 20)
+        list(files_of([batch]))
 
 
 def test_an_offset_must_be_a_timedelta_and_counts_in_full():

@@ -8,6 +8,9 @@ import pyarrow as pa
 
 from iotpool import DataType
 from iotpool.data.names import backquote, sql_name
+from iotpool.schema.server_config import Partitions
+from iotpool.tsfile.encode import Encoder, Storage
+from iotpool.tsfile.split import DeviceRows, group_by
 
 WEEK = 604_800_000
 START = 2818 * WEEK  # the first millisecond of a time partition, in 2024
@@ -66,6 +69,15 @@ def random_frame(random, devices, rows, *, turn=0, slots=1000, span=2 * WEEK):
 
 def readings(rows, *, start=START, step=10, **columns):
     return pa.table({"time": start + step * np.arange(rows), **(columns or {"v": np.arange(rows) + 0.12345})})
+
+
+def files_of(batches):
+    """The files of batches, each as its parts, for a server with one region and the default settings."""
+    tags = {batch.devices.table: batch.devices.tag_names for batch in batches if batch.devices.table}
+    rows = DeviceRows(batches, tags, dict.fromkeys(tags, "time"))
+    pieces, partitions = rows.by_partition(rows.pieces, Partitions(0, WEEK))
+    waiting = group_by(pieces, partitions, np.zeros_like(partitions))[::-1]
+    return (parts for _, parts in Encoder(rows, Storage()).files(waiting))
 
 
 class Twins:

@@ -1,37 +1,32 @@
-"""What the server says about itself, as far as it bears on a load. Each fact is asked for once."""
+"""What the server says about its own setup, as far as it bears on loading TsFiles."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from iotpool.cluster.discovery import short_result
 from iotpool.cluster.executor import Executor
+from iotpool.protocol.address import Address
 from iotpool.query.statements import query
 from iotpool.schema.introspect import templates_in_use
 
 TICKS_A_MILLISECOND = {"ms": 1, "us": 10**3, "ns": 10**6}
 
 
-@dataclass(frozen=True)
-class Partitions:
+class Partitions(NamedTuple):
     """The server's time partitions, in ticks."""
 
     origin: int
     interval: int
 
-    def of(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
-        return (times - self.origin) // self.interval
-
 
 class ServerConfig:
-    def __init__(self, caller: Executor) -> None:
-        self._caller = caller
+    """Answers about one server. Each property asks once, when it is first read."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
     def ask(self, sql: str, *columns: str) -> list[tuple[Any, ...]]:
-        return self._caller.call(lambda connection: short_result(connection, sql, *columns), resend=True)
+        return self._executor.call(lambda connection: short_result(connection, sql, *columns), resend=True)
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -42,20 +37,34 @@ class ServerConfig:
         return int(self._variables["DataReplicationFactor"])
 
     @property
+    def series_slots(self) -> int | None:
+        """Into how many slots devices are hashed. None if the hash is not the usual one."""
+        is_usual = self._variables["SeriesSlotExecutorClass"].endswith(".BKDRHashExecutor")
+        return int(self._variables["SeriesSlotNum"]) if is_usual else None
+
+    @cached_property
     def partitions(self) -> Partitions:
-        """In ticks. The server says milliseconds, whatever its precision."""
-        ticks = TICKS_A_MILLISECOND[self._caller.server.precision]
+        """The server says milliseconds, whatever its precision."""
+        ticks = TICKS_A_MILLISECOND[self._executor.server.precision]
         origin, interval = (int(self._variables[f"TimePartition{part}"]) for part in ("Origin", "Interval"))
         return Partitions(origin * ticks, interval * ticks)
+
+    def data_regions(self) -> dict[str, dict[int, str]]:
+        """For each database of this model, its data regions as they are now, and a node that holds each."""
+        regions: dict[str, dict[int, str]] = {}
+        listed = self.ask("SHOW DATA REGIONS", "Database", "RegionId", "RpcAddress", "RpcPort")
+        for database, region, host, port in listed:
+            regions.setdefault(database, {})[region] = str(Address(host, port))
+        return regions
 
     @cached_property
     def settings(self) -> dict[str, str]:
         """Those that the server's configuration file sets. Only the table dialect can ask."""
         question = "SHOW CONFIGURATION", "name", "value"
-        if self._caller.table_dialect:
+        if self._executor.table_dialect:
             rows = self.ask(*question)
         else:
-            with self._caller.dedicated() as connection:
+            with self._executor.dedicated() as connection:
                 connection.execute("SET SQL_DIALECT=table")
                 rows = short_result(connection, *question)
         return {name: value.strip().upper() for name, value in rows if value}
@@ -67,7 +76,7 @@ class ServerConfig:
 
     @cached_property
     def template_paths(self) -> list[str]:
-        in_use = templates_in_use(lambda sql: query(self._caller, sql, resend=True))
+        in_use = templates_in_use(lambda sql: query(self._executor, sql, resend=True))
         return [path for _, paths in in_use for path in paths]
 
     @cached_property
@@ -82,5 +91,5 @@ class ServerConfig:
 
     @cached_property
     def _table_lifetimes(self) -> dict[str | None, str]:
-        ttl = dict(self.ask("SHOW DATABASES", "Database", "TTL(ms)")).get(self._caller.database)
+        ttl = dict(self.ask("SHOW DATABASES", "Database", "TTL(ms)")).get(self._executor.database)
         return {None: ttl, **dict(self.ask("SHOW TABLES", "TableName", "TTL(ms)"))} if ttl else {None: "INF"}

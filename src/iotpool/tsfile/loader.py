@@ -1,146 +1,209 @@
-"""The way into this package: plans the files of a write, and uploads them."""
+"""The way into this package: decides whether a write can go as files, and plans those."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
-from iotpool.errors import ConnectError, PoolTimeout, ServerError
+from iotpool.data.types import DataType
+from iotpool.errors import ServerError
+from iotpool.protocol import versions
 from iotpool.protocol.status import TransientError
 from iotpool.schema.cache import SchemaCache
 from iotpool.schema.server_config import ServerConfig
 from iotpool.tsfile import thresholds
-from iotpool.tsfile.eligibility import Policy
-from iotpool.tsfile.encode import TsFile
-from iotpool.tsfile.pieces import Catalog
-from iotpool.tsfile.pre_inserts import Pilots
-from iotpool.tsfile.split import Files, by_partition
-from iotpool.tsfile.upload import Transfer
+from iotpool.tsfile.eligibility import Eligibility, makes_empty_series
+from iotpool.tsfile.encode import FILE_BYTES, Encoder, has_value
+from iotpool.tsfile.regions import KnownRegions, RegionFinder
+from iotpool.tsfile.split import DEVICE, OWN_DEVICE, DeviceId, DeviceRows, Pieces, group_by
+from iotpool.tsfile.upload import TsFile, Uploader
+
+_ANSWERS_LAST = 60.0  # seconds, as in the schema cache
 
 
 class PlannedFile(NamedTuple):
     """A file that is ready to upload."""
 
     parts: list[Batch]
-    """The rows that it holds."""
+    """The rows that are stored for good once it is loaded."""
     data: TsFile
     alone: bool
-    """Whether nothing else may be in flight with it, as while it makes series."""
+    """Whether it must be loaded before the next file is asked for, as when it makes a table."""
 
 
-class FileLoader:
-    """Uploads files for one pool, from any thread, and keeps what it has learned about the server."""
+class FileLoader(Uploader):
+    """Plans and uploads the files of one pool, and keeps what it learns about the server's regions."""
 
     def __init__(self, executor: Executor, schema: SchemaCache) -> None:
-        self._executor, self._schema = executor, schema
-        self._idle: deque[tuple[ExitStack, Transfer]] = deque()
-        self._closed = False
+        super().__init__(executor)
+        self._schema, self._regions = schema, KnownRegions()
 
     def planner(self) -> "FilePlanner":
-        return FilePlanner(self._executor, self._schema)
-
-    def upload(self, data: TsFile, goes_on: Callable[[], bool]) -> None:
-        """Makes one attempt. Returns when the rows are on the server's disk, or ``goes_on`` says no."""
-        if not data:
-            return
-        try:
-            stack, transfer = self._idle.pop()
-        except IndexError:
-            stack, transfer = self._connect()
-        with stack:
-            transfer.load(data, self._executor.database, goes_on)
-            if goes_on() and not self._closed:
-                self._idle.append((stack.pop_all(), transfer))
-
-    def close(self) -> None:
-        self._closed = True
-        while self._idle:
-            self._idle.pop()[0].close()
-
-    def _connect(self) -> tuple[ExitStack, Transfer]:
-        with ExitStack() as stack:
-            try:
-                connection = stack.enter_context(self._executor.dedicated())
-            except PoolTimeout as error:
-                raise ConnectError(str(error)) from error
-            transfer = Transfer(connection, self._executor.settings.login)
-            return stack.pop_all(), transfer
+        return FilePlanner(self._executor, self._schema, self._regions)
 
 
 class FilePlanner:
-    """Decides which batches of one write can go as files, and cuts them into files. For one thread."""
+    """Decides which batches of one write can go as files, and plans those. It serves one thread."""
 
-    def __init__(self, executor: Executor, schema: SchemaCache) -> None:
-        self._executor, self._schema = executor, schema
-        self._config = ServerConfig(executor)
-        self._policy, self._pilots = Policy(executor, schema, self._config), Pilots()
+    def __init__(self, executor: Executor, schema: SchemaCache, regions: KnownRegions) -> None:
+        self._executor, self._schema, self._regions = executor, schema, regions
         self._tags: dict[str, dict[str, None]] = {}
+        self._time_names: dict[str, str] = {}
+        self._attributes: dict[DeviceId, object] = {}
+        self._loaded_only: set[DeviceId] = set()
         self._under_way = False
+        self._forget_answers()
 
     def ineligible_reason(
         self, batches: Sequence[Batch], *, must_gain: bool, earlier_points: int = 0
     ) -> str | None:
         """Why prepared batches must go as tablets or, with ``must_gain``, had better. Changes nothing."""
-        reason = None
-        if must_gain:
-            reason = thresholds.too_small(batches, self._under_way)
-            if not self._under_way:
-                reason = reason or thresholds.too_far(batches, self._executor, earlier_points)
+        if monotonic() > self._expires:
+            self._forget_answers()
         try:
-            reason = reason or self._policy.objection(batches, must_gain)
-            if must_gain:
-                reason = reason or thresholds.too_scattered(batches, self._config.partitions)
-            return reason
+            reason = next(filter(None, self._reasons(batches, must_gain, earlier_points)), None)
         except TransientError:
             raise
         except ServerError as error:
-            return f"the server would not say whether a load is safe: {error}"
+            reason = f"the server would not say whether a load is safe: {error}"
+        if reason:
+            self.forget()
+        return reason
 
     def plan(self, batches: Sequence[Batch]) -> "FilePlan":
         """For batches that are eligible. The files of earlier plans must be loaded before these."""
         self._under_way = True
-        catalog = Catalog(batches, self._order_tags(batches))
-        pre_inserts, inserted, pieces = self._pilots.choose(catalog)
-        files = Files(catalog, by_partition(catalog, pieces, self._config.partitions))
-        _, growing = self._policy.known(batches)
-        return FilePlan(pre_inserts, catalog.parts(inserted) if len(inserted) else [], files, bool(growing))
+        rows = DeviceRows(batches, self._tags_of(batches), self._time_names)
+        if self._config.replicas > 1:
+            self._loaded_only.update(rows.ids)
+        needs_insert = np.zeros(len(rows.pieces), np.bool_)
+        for batch, indexes in rows.by_batch(rows.pieces):
+            if batch.devices.attribute_names:
+                needs_insert[indexes] = self._note_attributes(rows, batch, rows.pieces[indexes])
+            else:
+                needs_insert[indexes] = makes_empty_series(batch)
+        new_tables = self._checks.targets(batches)[1] if rows.tags else set()
+        finder = RegionFinder(self._executor, self._config, self._regions, rows)
+        encoder = Encoder(rows, self._checks.storage)
+        return FilePlan(rows, needs_insert, self._config, finder, encoder, new_tables)
 
     def forget(self) -> None:
-        """Drops what tablets may outdate. Call it whenever the files so far have been waited for."""
-        self._pilots.forget()
+        """Drops what tablets may outdate. Call it before any are sent."""
+        self._attributes.clear()
         self._tags.clear()
+        self._loaded_only.clear()
 
-    def _order_tags(self, batches: Sequence[Batch]) -> dict[str, list[str]]:
+    def _forget_answers(self) -> None:
+        self._config = ServerConfig(self._executor)
+        self._checks = Eligibility(self._executor, self._schema, self._config)
+        self._expires = monotonic() + _ANSWERS_LAST
+
+    def _reasons(
+        self, batches: Sequence[Batch], must_gain: bool, earlier_points: int
+    ) -> Iterator[str | None]:
+        if must_gain:
+            yield thresholds.too_small(batches, self._under_way)
+        if not self._executor.server.has(versions.EXACT_LOADS):
+            yield f"IoTDB before {versions.EXACT_LOADS} may change values as it loads a file"
+        if must_gain:
+            yield None if self._under_way else thresholds.too_far(batches, self._executor, earlier_points)
+            yield thresholds.too_thin(batches, self._config.partitions, self._under_way)
+        yield from self._checks.reasons(batches, self._tags_of(batches), self._loaded_only)
+
+    def _tags_of(self, batches: Sequence[Batch]) -> dict[str, list[str]]:
         """A file must list a table's tags in the table's order, and new ones after those."""
         orders = {}
         for batch in batches:
             if (table := batch.devices.table) is not None:
                 if table not in self._tags:
-                    self._tags[table] = dict.fromkeys(self._schema.table(self._executor, table).tags)
+                    stored = self._schema.table(self._executor, table)
+                    self._tags[table], self._time_names[table] = dict.fromkeys(stored.tags), stored.time
                 self._tags[table].update(dict.fromkeys(batch.devices.tag_names))
                 orders[table] = list(self._tags[table])
         return orders
 
+    def _note_attributes(self, rows: DeviceRows, batch: Batch, pieces: Pieces) -> list[bool]:
+        """A load ignores attributes. True for each piece that says something new about its device's."""
+        names = batch.devices.attribute_names
+        labels = batch.devices.labels[-len(names) :]
+        news = []
+        for device, own_device in pieces[:, [DEVICE, OWN_DEVICE]].tolist():
+            attributes = names, [label.value(own_device) for label in labels]
+            news.append(self._attributes.get(rows.ids[device]) != attributes)
+            self._attributes[rows.ids[device]] = attributes
+        return news
+
 
 class FilePlan:
-    """The files of some batches, each encoded when it is asked for. No two share a series and time."""
+    """The files of some batches, each encoded when it is asked for. They may be loaded in any order."""
 
-    def __init__(self, pre_inserts: list[Batch], inserted: list[Batch], files: Files, growing: bool) -> None:
-        self.pre_inserts = pre_inserts
-        """Rows to store as tablets, durably, before the first file."""
-        self.inserted = inserted
+    def __init__(
+        self,
+        rows: DeviceRows,
+        needs_insert: NDArray[np.bool_],
+        config: ServerConfig,
+        finder: RegionFinder,
+        encoder: Encoder,
+        new_tables: set[str],
+    ) -> None:
+        self._rows, self._partitions, self._finder = rows, config.partitions, finder
+        self._encoder, self._new_tables = encoder, new_tables
+        first_rows, inserted, rest = rows.first_rows(rows.pieces, needs_insert)
+        self.pre_inserts = rows.parts(first_rows) + [
+            row for batch in rows.batches for row in _last_blobs(batch)
+        ]
+        """Rows to store as tablets, durably, before the first file. They do what a load leaves undone."""
+        self.inserted = rows.parts(inserted)
         """The parts that `pre_inserts` store for good, and that no file holds."""
-        self._files, self._growing = files, growing
+        self._waiting = [rest]
 
     def __iter__(self) -> Iterator[PlannedFile]:
-        for pieces, data in self._files:
-            yield PlannedFile(self._files.catalog.parts(pieces), data, self._growing)
+        rows, finder = self._rows, self._finder
+        pieces, partitions = rows.by_partition(self._waiting[0], self._partitions)
+        if not len(pieces):
+            return
+        if (chosen := finder.look_up(pieces, partitions)).any():
+            in_partition = partitions == partitions[chosen][0]
+            first_rows, stored, rest = rows.first_rows(pieces[in_partition], chosen[in_partition])
+            parts = self._encoder.encode(first_rows, FILE_BYTES)
+            if parts is not None:
+                rest = np.concatenate([rest, pieces[~in_partition]])
+                self._waiting = [rest]
+                self._makes_table(first_rows)
+                yield PlannedFile(rows.parts(stored), TsFile(parts), alone=True)
+                finder.learn_from(first_rows)
+                pieces, partitions = rows.by_partition(rest, self._partitions)
+        self._waiting = group_by(pieces, partitions, finder.regions(pieces, partitions))[::-1]
+        for pieces, parts in self._encoder.files(self._waiting):
+            file = TsFile(parts, finder.node(pieces[0, DEVICE]))
+            yield PlannedFile(rows.parts(pieces), file, self._makes_table(pieces))
 
     def remaining(self) -> list[Batch]:
         """The parts that have not been yielded."""
-        waiting = self._files.waiting
-        return self._files.catalog.parts(np.concatenate(waiting)) if waiting else []
+        return self._rows.parts(np.concatenate(self._waiting)) if self._waiting else []
+
+    def _makes_table(self, pieces: Pieces) -> bool:
+        """Whether this is the first file of a table that lacks some of its columns."""
+        if not self._new_tables:
+            return False
+        made = self._new_tables & {self._rows.ids[device][0] for device in pieces[:, DEVICE].tolist()}
+        self._new_tables -= made
+        return bool(made)
+
+
+def _last_blobs(batch: Batch) -> list[Batch]:
+    """A load leaves the cached last value of a BLOB as it was; an insert renews it."""
+    lasts = []
+    for index, column in enumerate(batch.columns):
+        if column.type == DataType.BLOB and has_value(column):
+            present = column.present()
+            positions = np.flatnonzero(present if batch.order is None else present[batch.order])
+            last = positions[np.searchsorted(positions, batch.runs[:, 2]) - 1]
+            runs = np.column_stack([batch.runs[:, 0], last, last + 1])
+            is_within = (batch.runs[:, 1] <= last) & (last < batch.runs[:, 2])
+            lasts.append(batch.select([index]).replace(runs=runs[is_within], kept=()))
+    return lasts

@@ -11,13 +11,15 @@ class Pages:
         self,
         batches: Sequence[Batch],
         fields: Sequence[Sequence[tuple[int, Column]]],
+        aligned: Sequence[bool],
         page_rows: int,
-        limit: int,
         keeps_empty_rows: bool,
     ) -> None: ...
+    def times(self, pieces: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64], bool]: ...
     def fill(
         self,
         pieces: NDArray[np.int64],
+        limit: int,
         times: NDArray[np.int64],
         ends: NDArray[np.int64],
         slots: NDArray[np.uint32] | None = None,

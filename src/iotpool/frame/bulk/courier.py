@@ -7,8 +7,7 @@ from iotpool.cluster.executor import Executor
 from iotpool.cluster.retry import RETRIABLE, Retry
 from iotpool.errors import ConnectError, OutcomeUnknown, PoolTimeout
 from iotpool.pool.process import spawn
-from iotpool.tsfile import FileLoader
-from iotpool.tsfile.encode import TsFile
+from iotpool.tsfile import FileLoader, TsFile
 
 
 class Courier:

@@ -10,11 +10,10 @@ from iotpool.frame.bulk.courier import Courier
 from iotpool.frame.bulk.gaps import leaves_gaps
 from iotpool.protocol.status import TransientError
 from iotpool.schema.rejected import RejectedCells
-from iotpool.tsfile import FileLoader
-from iotpool.tsfile.encode import TsFile
+from iotpool.tsfile import FileLoader, TsFile
 
 _PILOT_ROUNDS = 5
-_MOST_IN_FLIGHT = 3  # The server spends part of each load waiting for its disk.
+_MOST_IN_FLIGHT = 8  # The server spends part of each load waiting for its disk.
 
 
 class BulkSender:
@@ -69,7 +68,10 @@ class BulkSender:
                 self._hand_back([*file.parts, *plan.remaining()])
                 return
             self._start(file.parts, file.data)
-            alone = file.alone
+            alone = False
+            if file.alone and not self._land():
+                self._hand_back(plan.remaining())
+                return
 
     def drain(self) -> None:
         """Returns when all is loaded, and later inserts are sure to overwrite it."""

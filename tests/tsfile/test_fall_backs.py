@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from iotpool import DataError, PartialWrite, RowRecord, ServerError, SessionPool, Tablet
@@ -14,8 +15,7 @@ from iotpool.frame import write_frame
 from iotpool.local.jars import server_jars
 from iotpool.local.jvm import find_java
 from iotpool.local.server import DEFAULT_VERSION
-from iotpool.tsfile import series
-from iotpool.tsfile import thresholds as gain
+from iotpool.tsfile import eligibility, thresholds
 from tests.support.bulk import START, WEEK, readings
 from tests.support.mock_server import wait_for
 from tests.support.proxy import Proxy
@@ -24,13 +24,13 @@ from tests.support.servers import fresh_name
 FRAME = readings(100)
 ROWS = list(zip(*FRAME.to_pydict().values(), strict=True))
 DAY = 86_400_000
+LARGE = 300_000
 
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(gain, "POINTS_A_LOAD", 0)
-    monkeypatch.setattr(gain, "POINTS_A_SERIES", 0)
-    monkeypatch.setattr(gain, "POINTS_A_COLUMN", 0)
+    monkeypatch.setattr(thresholds, "FEWEST_POINTS", 0)
+    monkeypatch.setattr(thresholds, "too_thin", lambda *_: None)
 
 
 def falls_back(pool, target, reason, frame=FRAME, **options):
@@ -46,10 +46,10 @@ def values(pool, target, name="v"):
 
 
 def test_a_large_frame_is_loaded_and_a_small_one_inserted(place):
-    large = readings(gain.POINTS_A_LOAD)
+    large = readings(LARGE)
     report = place.pool.write_frame(large, place.target)
     assert (report.method, report.points, report.durable) == ("tsfile", len(large), True)
-    report = place.pool.write_frame(large.slice(1), place.target)
+    report = place.pool.write_frame(large.slice(0, 50_000), place.target)
     assert report.method == "tablets" and "too small" in report.reason
 
 
@@ -65,16 +65,17 @@ def test_a_link_on_which_tablets_are_quicker(place, link, reason, monkeypatch):
         Proxy(place.url, **link) as proxy,
         SessionPool(proxy.url, database=place.database, pool_size=1, discover=False) as pool,
     ):
-        report = write_frame(pool.client, readings(gain.POINTS_A_LOAD), place.target, dry_run=True)
+        report = write_frame(pool.client, readings(LARGE), place.target, dry_run=True)
     assert report.method == "tablets" and reason in report.reason
 
 
-def test_few_points_for_each_series_or_partition(place, monkeypatch):
-    monkeypatch.setattr(gain, "POINTS_A_LOAD", 0)
+def test_few_points_for_each_series_or_partition(place):
     client = place.pool.client
-    fleet = readings(100, v=np.arange(100), unit=[f"u{number}" for number in range(100)])
-    assert "too few points" in write_frame(client, fleet, place.target, tags="unit", dry_run=True).reason
-    assert "thinly" in write_frame(client, readings(1000, step=WEEK), place.target, dry_run=True).reason
+    fleet = readings(LARGE, v=np.arange(LARGE), unit=np.arange(LARGE) % 50_000, step=WEEK // 100_000)
+    if not place.is_table:
+        assert "too few points" in write_frame(client, fleet, place.target, tags="unit", dry_run=True).reason
+    thin = readings(LARGE, step=WEEK // 100)
+    assert "too few points" in write_frame(client, thin, place.target, dry_run=True).reason
 
 
 @pytest.mark.usefixtures("any_size")
@@ -126,26 +127,24 @@ class TestAnyServer:
         frame = readings(2, start=2**63 - 2**55)
         falls_back(odd_place.pool, odd_place.target, "limits of 64 bits", frame, time_unit="ns")
 
-    def test_devices_that_are_not_aligned(self, tree_pool, device):
-        falls_back(tree_pool, device, "not aligned", aligned=False)
-        falls_back(tree_pool, device, "not aligned", aligned=True)
-        tree_pool.write_frame(FRAME, f"{device}.other", method="tsfile")
-        assert tree_pool.write_frame(FRAME, f"{device}.other", aligned=False).method == "tsfile"
-
     def test_an_alias(self, tree_pool, device):
         tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(s (v) DOUBLE)")
         falls_back(tree_pool, device, "is an alias")
         assert values(tree_pool, device, "s") == FRAME["v"].to_pylist()
 
     def test_one_odd_device_in_a_fleet_too_large_to_list(self, tree_pool, device, monkeypatch):
-        monkeypatch.setattr(series, "_SPARE_SERIES", 0)
+        monkeypatch.setattr(eligibility, "_SPARE_SERIES", 0)
         units = [f"u{number}" for number in range(30)]
         tree_pool.write_frame(readings(30, v=np.ones(30), unit=units), device, tags="unit")
-        tree_pool.execute(f"CREATE TIMESERIES {device}.odd.v DOUBLE")
+        tree_pool.execute(f"CREATE TIMESERIES {device}.odd.v DOUBLE ENCODING=RLE")
         frame = readings(2, v=[1.0, 2.0], unit=["u1", "u2"])
         assert tree_pool.write_frame(frame, device, tags="unit").method == "tsfile"
         falls_back(
-            tree_pool, device, "odd is not aligned", frame.set_column(2, "unit", [["u1", "odd"]]), tags="unit"
+            tree_pool,
+            device,
+            "odd is declared lossy",
+            frame.set_column(2, "unit", [["u1", "odd"]]),
+            tags="unit",
         )
 
     def test_a_series_that_rounds(self, tree_pool, device):
@@ -168,11 +167,6 @@ class TestAnyServer:
         assert "no 'v' where one is stored" in write(readings(100, w=np.ones(100), **columns)).reason
         assert [row[1] for row in place.read("v", "w")[4:9]] == [2.0] * 5
         assert write(readings(100, start=START + 1, w=np.ones(100))).method == "tsfile"
-
-    def test_a_series_that_is_compressed_harder(self, tree_pool, device):
-        tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(v DOUBLE COMPRESSOR=ZSTD)")
-        assert "ZSTD" in tree_pool.write_frame(FRAME, device).reason
-        assert tree_pool.write_frame(FRAME, device, method="tsfile").method == "tsfile"
 
     def test_a_template_decides_new_series(self, tree_pool, device):
         template = fresh_name("template")
@@ -305,6 +299,17 @@ class TestOwnServer:
 
 
 @pytest.mark.slow
-def test_a_cluster_with_replicas(cluster, device, any_size):
-    with SessionPool(cluster.urls, pool_size=1) as pool:
-        falls_back(pool, device, "replicas")
+@pytest.mark.parametrize("database", [None, "test"], ids=["tree", "table"])
+def test_a_cluster_with_replicas_takes_files_only_for_new_devices(cluster, device, table, database, any_size):
+    target = table if database else device
+
+    def fleet(*units):
+        return pa.concat_tables(FRAME.append_column("unit", [[unit] * len(FRAME)]) for unit in units)
+
+    with SessionPool(cluster.urls, database=database, pool_size=1) as pool:
+        if database:
+            pool.execute(f"CREATE DATABASE IF NOT EXISTS {database}")
+        assert pool.write_frame(fleet("a", "b"), target, tags="unit").method == "tsfile"
+        assert pool.write_frame(fleet("c"), target, tags="unit").method == "tsfile"
+        falls_back(pool, target, "replicas", fleet("d", "b"), tags="unit")
+        assert len(values(pool, target if database else f"{target}.* align by device")) == 4 * len(FRAME)

@@ -5,12 +5,13 @@ import os
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from iotpool import RowRecord, SessionPool
 from iotpool.frame import Loader
 from iotpool.schema.server_config import ServerConfig
-from iotpool.tsfile import split as files
+from iotpool.tsfile import encode
 from tests.support.bulk import START, WEEK, WORDS, Twins, random_frame, readings
 from tests.support.frames import stored_cells
 from tests.support.servers import fresh_name
@@ -34,7 +35,7 @@ def write_history(twins, random, devices):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_arbitrary_frames_over_old_rows_and_under_new_ones(place, seed, monkeypatch):
     random, twins = np.random.default_rng([seed, place.is_table]), Twins(place.pool, place.target)
-    monkeypatch.setattr(files, "FILE_BYTES", 10_000 if seed % 2 else files.FILE_BYTES)
+    monkeypatch.setattr(encode, "FILE_BYTES", 10_000 if seed % 2 else encode.FILE_BYTES)
     devices = some_devices(random, twins, 5)
     write_history(twins, random, devices[:4])
     for turn in (2, 3):
@@ -42,6 +43,49 @@ def test_arbitrary_frames_over_old_rows_and_under_new_ones(place, seed, monkeypa
     assert twins.compare() > 5000
     twins.write(random_frame(random, devices, 400, turn=4), both_as_tablets=True)
     twins.compare()
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_devices_that_are_not_aligned_beside_some_that_are(tree_pool, device, seed):
+    """An existing device keeps its alignment, whatever a write asks for."""
+    random, twins = np.random.default_rng(seed), Twins(tree_pool, device)
+    devices = some_devices(random, twins, 5)
+    twins.write(random_frame(random, devices[:2], 300), both_as_tablets=True, durable=True)
+    twins.write(random_frame(random, devices[1:4], 800, turn=1), aligned=False)
+    twins.write(random_frame(random, devices, 800, turn=2))
+    assert twins.compare() > 5000
+    assert sum(row[1] == "false" for row in tree_pool.query(f"show devices {device}b.**")) == 2
+
+
+def test_many_pages_of_series_that_are_not_aligned(tree_pool, device):
+    random, twins = np.random.default_rng(6), Twins(tree_pool, device)
+    frame = random_frame(random, [("a", "b")], 25_000, slots=80_000, span=WEEK // 2)
+    early = pc.if_else(pc.less(frame["time"], START), 1.5, None)  # Its later pages are empty.
+    twins.write(frame.append_column("early", early), aligned=False)
+    questions = [question for question in twins.questions() if "(" in question]
+    assert twins.compare([*questions, "select early from TARGET.a.b"]) > 1000
+
+
+@pytest.mark.parametrize("compression", sorted(set(encode.COMPRESSIONS) - {"LZ4"}))
+def test_a_series_is_compressed_as_it_declares(tree_pool, device, compression, loads):
+    frame = readings(30_000, v=np.arange(30_000) % 7 * 0.1, note=["pump running"] * 30_000)
+    for name, chosen in {"a": "LZ4", "b": compression}.items():
+        declared = f"v DOUBLE COMPRESSOR={chosen}, note STRING COMPRESSOR={chosen}"
+        tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}.{name}({declared})")
+        tree_pool.write_frame(frame, f"{device}.{name}", method="tsfile")
+    stored = tree_pool.query(f"select v, note from {device}.b").rows(ticks=True)
+    assert list(stored) == list(zip(*frame.to_pydict().values(), strict=True))
+    is_tighter = compression in ("GZIP", "ZSTD", "LZMA2")
+    assert loads.sizes[1] < loads.sizes[0] if is_tighter else loads.sizes[1] > loads.sizes[0]
+
+
+def test_files_that_make_the_same_series_at_once(tree_pool, device):
+    rows = np.arange(16 * 300)
+    frame = readings(len(rows), step=WEEK // 300, unit=rows % 100, a=rows, b=rows * 0.5)
+    for aligned in (True, False):
+        tree_pool.write_frame(frame, f"{device}.{aligned}x", tags="unit", aligned=aligned, method="tsfile")
+        counts = tree_pool.query(f"select count(a), count(b) from {device}.{aligned}x.* align by device")
+        assert [row[1:] for row in counts] == [(48, 48)] * 100
 
 
 def test_statistics_of_many_pages(place):

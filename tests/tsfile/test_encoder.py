@@ -1,5 +1,6 @@
 """Our files, as the `tsfile` package reads them. No server is needed."""
 
+import datetime
 import math
 import sys
 import threading
@@ -15,9 +16,11 @@ from iotpool import DataType, Tablet
 from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
-from iotpool.tsfile import split as files
-from iotpool.tsfile.pieces import Catalog
-from tests.support.bulk import START, WEEK, random_values
+from iotpool.tsfile import encode
+from tests.support.bulk import START, WEEK, files_of, random_values
+
+# The other types have all four.
+STATISTICS = {DataType.BOOLEAN: ["first", "last"], DataType.TEXT: ["first", "last"], DataType.BLOB: []}
 
 
 def batch_of(times, columns, tag="a", kinds=None):
@@ -31,9 +34,7 @@ def batch_of(times, columns, tag="a", kinds=None):
 
 
 def build(*batches):
-    catalog = Catalog(batches, {"t": ["k"]})
-    shares = files.by_partition(catalog, catalog.pieces, files.Partitions(0, WEEK))
-    return [b"".join(file) for _, file in files.Files(catalog, shares)]
+    return [b"".join(parts) for parts in files_of(batches)]
 
 
 @pytest.fixture
@@ -81,16 +82,12 @@ def test_values_and_statistics_come_back(kind, opened):
             len(present),
             *times[~null][[0, -1]],
         )
-        if kind not in (DataType.DATE, DataType.BLOB):
-            wanted = {
-                "min": pc.min(present),
-                "max": pc.max(present),
-                "first": present[0],
-                "last": present[-1],
-            }
-            for key, value in found.items():
-                for word in wanted.keys() & key.split("_"):
-                    assert (value or None) == (wanted[word].as_py() or None), key
+        wanted = {"min": pc.min(present), "max": pc.max(present), "first": present[0], "last": present[-1]}
+        stated = {word: value for key, value in found.items() for word in wanted.keys() & key.split("_")}
+        if kind == DataType.DATE:
+            stated = {word: datetime.date.fromisoformat(f"{value:08}") for word, value in stated.items()}
+        words = STATISTICS.get(kind, wanted)
+        assert {word: stated[word] for word in words} == {word: wanted[word].as_py() for word in words}
         if "sum" in found and kind != DataType.DATE:
             total = sum(map(float, present.to_pylist()))
             assert math.isclose(found["sum"], total, rel_tol=1e-9)
@@ -114,7 +111,7 @@ def test_two_types_for_one_series_are_refused():
         build(batch_of([1], {"a": [1]}), batch_of([2], {"a": [1.5]}))
 
 
-def test_pages_of_many_compression_blocks(opened):
+def test_long_cells_are_compressed(opened):
     random = np.random.default_rng(2)
     noise = random.bytes(200_000)
     cells = [noise + b"ab" * 100_000 + noise[:70_000] + bytes(65_536 + extra) for extra in range(3)] + [noise]
@@ -127,7 +124,7 @@ def test_files_are_bounded_although_text_is_far_longer_than_it_seems(opened, sma
     words = pa.array([np.random.default_rng(3).bytes(5000).hex(), *map(str, range(9999))])
     column = pa.DictionaryArray.from_arrays(np.zeros(100, np.int32), words)
     built = build(batch_of(range(100), {"v": column}))
-    assert len(built) >= 100 * 10_000 / (4 * files.FILE_BYTES)
+    assert len(built) >= 100 * 10_000 / (4 * encode.FILE_BYTES)
     assert [row[1] for data in built for row in rows_of(opened(data), "v")] == list(range(100))
 
 

@@ -1,0 +1,68 @@
+"""Files are cut so that the server moves them into place, and does not rewrite them."""
+
+import numpy as np
+import pytest
+
+from iotpool import SessionPool
+from iotpool.protocol.connection import Connection
+from iotpool.tsfile import thresholds
+from tests.support.bulk import WEEK, readings
+from tests.support.servers import fresh_name
+
+UNITS = [*(f"u{number}" for number in range(58)), "it's", "\U0001f600"]
+
+
+def fleet(weeks):
+    rows = np.arange(len(UNITS) * 20)
+    units = [UNITS[row % len(UNITS)] for row in rows]
+    return readings(
+        len(rows), step=weeks * WEEK // len(rows), site=["a"] * len(rows), unit=units, v=rows * 0.5
+    )
+
+
+@pytest.fixture(params=["tree", "table"])
+def fresh(request, crash_server):
+    """A pool, and a target in a database that has no region yet."""
+    name = fresh_name("db")
+    database = name if request.param == "table" else None
+    with SessionPool(crash_server.url, database=database, pool_size=1) as pool:
+        pool.execute(f"CREATE DATABASE {database or 'root.' + name}")
+        yield pool, "t" if database else f"root.{name}.t"
+        pool.execute(f"DROP DATABASE {database or 'root.' + name}")
+
+
+def rewritten(server, files):
+    """How many of these files the server does not hold just as they were sent."""
+    stored = {path.read_bytes() for path in server.folder.rglob("data/unsequence/db*/*/*/*.tsfile")}
+    stored |= {path.read_bytes() for path in server.folder.rglob("data/unsequence/root.db*/*/*/*.tsfile")}
+    return sum(file not in stored for file in files)
+
+
+def test_only_the_first_rows_are_rewritten_and_the_answers_are_kept(fresh, crash_server, loads, monkeypatch):
+    pool, target = fresh
+    monkeypatch.setattr(thresholds, "asking_cost", lambda *_: 0)
+    frame = fleet(weeks=3)
+    assert pool.write_frame(frame, target, tags=["site", "unit"], method="tsfile").points == len(frame)
+    assert len(loads.files) >= 1 + 3 * 2 and rewritten(crash_server, loads.files[1:]) == 0
+    source = target if target == "t" else f"{target}.*.* align by device"
+    assert sorted(row[-1] for row in pool.query(f"select v from {source}")) == frame["v"].to_pylist()
+
+    loads.files.clear()
+    methods, call_many = [], Connection.call_many
+    monkeypatch.setattr(Connection, "call_many", lambda *given: methods.append(given[1]) or call_many(*given))
+    pool.write_frame(fleet(weeks=1), target, tags=["site", "unit"], method="tsfile")
+    assert set(methods) == {"pipeTransfer"} and rewritten(crash_server, loads.files) == 0
+
+
+def test_a_small_load_asks_nothing(fresh, loads):
+    pool, target = fresh
+    pool.write_frame(fleet(weeks=1), target, tags=["site", "unit"], method="tsfile")
+    assert len(loads.files) == 1
+
+
+def test_a_large_device_gets_its_own_file_without_a_question(fresh, crash_server, loads, monkeypatch):
+    pool, target = fresh
+    monkeypatch.setattr(thresholds, "CELLS_FOR_OWN_FILE", 100)
+    frame = readings(400, unit=UNITS[:4] * 100, v=np.arange(400.0))
+    pool.write_frame(frame, target, tags="unit", method="tsfile")
+    assert len(loads.files) == 4 and rewritten(crash_server, loads.files) == 0
