@@ -33,8 +33,7 @@ def fresh(request, crash_server):
 
 def rewritten(server, files):
     """How many of these files the server does not hold just as they were sent."""
-    stored = {path.read_bytes() for path in server.folder.rglob("data/unsequence/db*/*/*/*.tsfile")}
-    stored |= {path.read_bytes() for path in server.folder.rglob("data/unsequence/root.db*/*/*/*.tsfile")}
+    stored = {path.read_bytes() for path in server.folder.glob("*/data/*/data/unsequence/*db_*/*/*/*.tsfile")}
     return sum(file not in stored for file in files)
 
 

@@ -30,8 +30,8 @@ def transfers_end():
 @pytest.mark.parametrize("way", ["requests", "replies"])
 def test_a_file_that_is_cut_off_is_sent_again(place, proxy, far_pool, small_files, loads, way):
     cuts = []
-    after = 5000 if way == "requests" else 120  # within the data, or within the answer to the seal
-    loads.before = lambda number: number == 3 and cuts.append(getattr(proxy, way).cut_after(after))
+    after = 5000 if way == "requests" else 60  # within the data, or within an answer
+    loads.before = lambda number: number == 1 and cuts.append(getattr(proxy, way).cut_after(after))
     report = far_pool.write_frame(FRAME, place.target, method="tsfile")
     assert cuts[0].is_set() and len(set(loads.files)) < len(loads.files)
     assert (report.points, report.durable) == (len(FRAME), True)

@@ -142,9 +142,7 @@ class RegionFinder:
     def _ask_about_paths(self, databases: Sequence[tuple[str, NDArray[np.intp], dict[int, int]]]) -> None:
         self._known.rewriting_cost = 0
         for name, devices, slots in databases:
-            listed = self._config.ask(
-                f"SHOW DATA SERIESSLOTID WHERE DATABASE = {name}", "SeriesSlotId"
-            )
+            listed = self._config.ask(f"SHOW DATA SERIESSLOTID WHERE DATABASE = {name}", "SeriesSlotId")
             examples = dict(zip(self._slots[devices].tolist(), devices.tolist(), strict=True))
             wanted = [slot for (slot,) in listed if slot in examples and slot not in slots]
             for start in range(0, len(wanted), _QUESTIONS_AT_ONCE):
