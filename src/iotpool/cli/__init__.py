@@ -9,10 +9,12 @@ from typing import Any
 
 import click
 
-# Name: (module that exports ``command``, line in ``iotpool --help``).
+# Name: (module that exports ``command`` or one of this name, line in ``iotpool --help``).
 _SUBCOMMANDS = {
     "import": ("import_", "Load files, or keep a folder in step."),
     "query": ("query", "Run SQL, and print or save the result."),
+    "export": ("transfer", "Save data and schema as a folder of Parquet files."),
+    "copy": ("transfer", "Copy data and schema between servers, or from the tree to a table."),
     "server": ("server", "Run a local IoTDB server in a folder."),
 }
 
@@ -47,7 +49,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _SUBCOMMANDS:
             return None
-        command: click.Command = import_module(f"{__name__}.{_SUBCOMMANDS[cmd_name][0]}").command
+        module = import_module(f"{__name__}.{_SUBCOMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, "command", None) or getattr(module, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

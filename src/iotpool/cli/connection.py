@@ -83,10 +83,15 @@ class Server:
     ca_file: Path | None = None
 
     @property
-    def table_model(self) -> bool:
+    def chosen_database(self) -> str | None:
+        """The database that ``--database`` or the URL names."""
         from iotpool.cluster.settings import Settings
 
-        return Settings.parse(self._addresses(), database=self.database).database is not None
+        return Settings.parse(self._addresses(), database=self.database).database
+
+    @property
+    def table_model(self) -> bool:
+        return self.chosen_database is not None
 
     def _addresses(self) -> list[str]:
         url = self.url or DEFAULT_URL

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -16,6 +16,8 @@ from iotpool.errors import DataError
 from iotpool.query.arrow import arrow_schema
 from iotpool.query.result import Result
 from iotpool.query.statements import clock_of, query
+
+T = TypeVar("T")
 
 Device = tuple[str | None, ...]
 """A device of a table by the values of its tags, or a device of the tree as ``(path,)``."""
@@ -75,7 +77,7 @@ class Dataset(ABC):
     def devices_per_query(self) -> int:
         return max(1, _SERIES_PER_QUERY // max(len(self.fields), 5))
 
-    def parts(self, devices: Sequence[Device], at_least: int = 1) -> list[Sequence[Device]]:
+    def parts(self, devices: Sequence[T], at_least: int = 1) -> list[Sequence[T]]:
         """The devices in even parts that each fit one query."""
         count = max(at_least, -(-len(devices) // self.devices_per_query))
         size = max(1, -(-len(devices) // count))

@@ -11,6 +11,7 @@ Job = TypeVar("Job")
 Item = TypeVar("Item")
 
 _ENDED = object()
+_SECONDS_TO_STOP = 3
 
 
 def in_parallel(
@@ -43,11 +44,14 @@ def in_parallel(
         finally:
             results.put(_ENDED)
 
+    workers = []
     try:
-        # Daemons, so that Ctrl-C need not wait for a server that does not answer.
         for _ in range(threads):
-            threading.Thread(target=work, name="iotpool-read", daemon=True).start()
-        for _ in range(threads):
+            # A daemon, so that Ctrl-C need not wait long for a server that does not answer.
+            worker = threading.Thread(target=work, name="iotpool-read", daemon=True)
+            worker.start()
+            workers.append(worker)
+        for _ in workers:
             while (result := results.get()) is not _ENDED:
                 if isinstance(result, BaseException):
                     raise result
@@ -57,6 +61,8 @@ def in_parallel(
         waiting.clear()
         stopped.set()
         room.release(threads)
+        for worker in workers:
+            worker.join(_SECONDS_TO_STOP / threads)
 
 
 def _next_of(jobs: deque[Job]) -> Job | None:

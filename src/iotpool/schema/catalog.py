@@ -92,6 +92,8 @@ class Catalog:
     """The time partition interval, in milliseconds, of each database that holds some of it."""
     ttls: dict[str, str] = field(default_factory=dict)
     """By path pattern in the tree. For tables, the default of their database, by its name."""
+    unrounded: list[str] = field(default_factory=list)
+    """The RLE and TS_2DIFF series that hold more than two decimals. No listing says how many they keep."""
     left_out: list[str] = field(default_factory=list)
     """A sentence for each thing of the source that cannot be made from this catalog."""
 
@@ -144,7 +146,8 @@ def list_tables(executor: Executor, only: str | None = None) -> Catalog:
     catalog = Catalog("table", database, executor.server.precision)
     for name, ttl, interval in _show(executor, "DATABASES", "Database", "TTL(ms)", "TimePartitionInterval"):
         if name == database:
-            catalog.databases[name], catalog.ttls[name] = interval, ttl
+            catalog.databases[name] = interval
+            catalog.ttls = {} if only else {name: ttl}
     if not catalog.databases:
         return catalog
     details = "TableName", "TTL(ms)", "Comment", "TableType"
