@@ -73,6 +73,12 @@ def command(
     A FILE may also be a folder, a glob, or - for standard input. The layout, the time and each column's
     type are worked out from the whole input before anything is stored.
     """
+    if any(map(os.path.isdir, files)):
+        from iotpool.cli.transfer import restore_if_export
+
+        if restore_if_export(server, files):
+            return
+
     from iotpool.cli.import_output import Output
     from iotpool.importer.options import Options
     from iotpool.importer.run import Import
