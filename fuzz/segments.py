@@ -15,7 +15,7 @@ from iotpool import DataError
 from iotpool.data.accumulate import RowAccumulator, Sheets
 from iotpool.data.tags import TagOrder
 from iotpool.protocol.tablets import encode
-from iotpool.writer import blocks
+from iotpool.writer import spool_format as blocks
 from iotpool.writer.spool import Spool
 
 LARGEST_ALLOCATION = 8

@@ -1,53 +1,60 @@
-"""Inserts and SQL over one `Executor`, for a whole pool or for a borrowed session."""
+"""The client: what every way of writing and reading needs of a pool, or of one borrowed session."""
 
 import logging
 import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
-from iotpool._core.columns.dedupe import number_moments, settle
 from iotpool.cluster.executor import Executor
-from iotpool.data.accumulate import RowAccumulator, Sheets
+from iotpool.data.accumulate import RowAccumulator, to_batches
 from iotpool.data.batch import Batch, to_batch
+from iotpool.data.duplicates import overwriting_rows
 from iotpool.data.joining import join_small
+from iotpool.data.names import device_path
 from iotpool.data.rows import RowRecord, Tablet
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError
-from iotpool.ingest.inserter import Inserter
+from iotpool.ingest.checkpoints import Checkpointer
+from iotpool.ingest.inserter import Inserter, OnDone
 from iotpool.ingest.records import encode_record
-from iotpool.ingest.sender import Pipeline
+from iotpool.ingest.sender import Sender
+from iotpool.ingest.unflushed import Owner
+from iotpool.protocol.tablets import is_small
 from iotpool.query import statements
 from iotpool.query.result import Result
 from iotpool.schema.cache import SchemaCache
-from iotpool.schema.rejected import RejectedCells, error_for
+from iotpool.schema.cast import Prepared
+from iotpool.schema.rejected import error_for
+
+if TYPE_CHECKING:
+    from iotpool.ingest.bulk import BulkWrite, Durable
+    from iotpool.tsfile import FileLoader
 
 log = logging.getLogger("iotpool.calls")
 
-_KEEPS_SCHEMA = re.compile(
-    r"\s*(select|with|show|count|desc|explain|insert|flush|delete\s+from)", re.IGNORECASE
-)
-_DELETES = re.compile(
-    r"(?:\s|--[^\r\n]*+|/\*.*?\*/)*+(delete|drop|truncate|deactivate|alter)\b", re.IGNORECASE | re.DOTALL
-)
-
-Watcher = Callable[[bool], AbstractContextManager[object]]
+_COMMENTS = r"(?:\s|--[^\r\n]*+|/\*.*?\*/)*+"
+_KEEPS_SCHEMA = re.compile(r"\s*(select|with|show|count|desc|explain|insert|flush|delete\s+from)", re.I)
+_DELETES = re.compile(rf"{_COMMENTS}(delete|drop|truncate|deactivate|alter)\b", re.I | re.S)
+_INSERTS = re.compile(rf"""{_COMMENTS}insert\s+into\s+((?:`[^`]*`|"[^"]*"|[^\s(`"])+)""", re.I | re.S)
 
 
 class Client:
+    """Inserts, bulk writes and SQL over one `Executor`. A borrowed session has its pool's as ``parent``."""
+
     def __init__(self, caller: Executor, parent: "Client | None" = None) -> None:
         self.caller = caller
         self.table_model = caller.settings.database is not None
         self.tag_order: TagOrder = parent.tag_order if parent else TagOrder()
         # A borrowed session may USE another database, whose tables have the same names.
         self.schema: SchemaCache = parent.schema if parent and not self.table_model else SchemaCache()
-        self.inserter = Inserter(caller, self.schema)
-        self.deletion_watchers: list[Watcher] = parent.deletion_watchers if parent else []
-        """Each is entered around every statement that may delete rows, and told if a session is to spare."""
+        self.checkpointer: Checkpointer = parent.checkpointer if parent else Checkpointer(caller, self.schema)
+        self._inserter = self.inserter_on(caller)
         self._parent = parent
+        self._files: FileLoader | None = None
         self._spare_accumulators: deque[RowAccumulator] = deque(maxlen=4)
         self._clock: TimeConverter | None = None
         self._has_warned = False
@@ -66,7 +73,7 @@ class Client:
         clock = self._clock or self.clock
         request = encode_record(target, record, clock, self.schema, self.tag_order, self.table_model)
         try:
-            status = request and self.inserter.router.send_record(target, record, request, wait=wait)
+            status = request and self._inserter.send_record(target, record, request, wait=wait)
         except DataError:  # It exceeds a frame, and a batch can be cut.
             status, wait = None, True
         if not status and not wait and (request or not self.caller.pool.stats().idle):
@@ -83,18 +90,14 @@ class Client:
             accumulator = RowAccumulator(self.tag_order, table=self.table_model)
         accumulator.set_clock(self.clock)
         accumulator.add_records(pairs)
-        sheets = Sheets(accumulator.take(), table=self.table_model)
+        batches = to_batches(accumulator.take(), self.table_model)
         accumulator.limit = sys.maxsize
         self._spare_accumulators.append(accumulator)
-        self.insert(sheets.batches, lambda refusal: int(sheets.log_rows(refusal.batch, refusal.rows).min()))
+        self.insert(batches, lambda log_rows, row: int(log_rows[row]))
 
     def insert_tablets(self, tablets: Iterable[Tablet]) -> None:
-        joins = list(join_small(map(self.to_batch, tablets)))
-        batches = [join.batch() for join in joins]
-        join_of = {id(batch.times): join for batch, join in zip(batches, joins, strict=True)}
-        self.insert(
-            batches, lambda refusal: join_of[id(refusal.batch.times)].row_in_part(int(refusal.rows[0]))
-        )
+        batches = [join.batch().replace(source=join) for join in join_small(map(self.to_batch, tablets))]
+        self.insert(batches, lambda join, row: int(join.row_in_part(row)))
 
     def to_batch(self, tablet: Tablet) -> Batch:
         if not isinstance(tablet, Tablet):
@@ -104,29 +107,46 @@ class Client:
                 raise TypeError(f"a Tablet's {name} must be a mapping by name, not {type(given).__name__}")
         return to_batch(tablet, self.clock, self.tag_order, table=self.table_model)
 
-    def insert(self, batches: Sequence[Batch], locate: Callable[[RejectedCells], int] | None = None) -> None:
-        """Store all that can be stored, then raise if that was not everything.
+    def insert(self, batches: Sequence[Batch], locate: Callable[[Any, int], int] | None = None) -> None:
+        """Stores all that can be stored, then raises if that was not everything.
 
-        ``locate`` gives the number by which the user knows a refusal's first row.
+        ``locate`` takes a batch's source and one of its rows, and gives the number that the user knows.
         """
         (self._parent or self)._warn_once_of_overwrites(batches)
-        prepared = self.inserter.prepare_to_send(batches)
-        refusals = prepared.refusals
-        width = self.caller.settings.pool_size
-        groups = self.inserter.requests(prepared.batches)
-        if self._parent is None:
-            pipeline = Pipeline(self.inserter, width, lambda _, refused: refusals.extend(refused))
-            pipeline.submit_all(groups)
-            pipeline.drain()
+        if len(batches) == 1 and is_small(batches[0]):
+            rejected = self._inserter.write(batches)
         else:
-            for group in groups:
-                refusals += self.inserter.send(group)
-        if refusals:
-            for refusal in refusals:
-                if locate and isinstance(refusal.error, DataError) and refusal.error.row is not None:
-                    refusal.error.row = locate(refusal)
-            refusals.sort(key=lambda refusal: getattr(refusal.error, "row", None) or 0)
-            raise error_for(refusals, sum(batch.points() for batch in batches))
+            executor = self.caller.stoppable()
+            with closing(Sender("insert", lambda: executor.width)) as sender, ExitStack() as stack:
+                stack.callback(executor.stop)  # After Ctrl-C, no thread may go on reading the user's arrays.
+                rejected = self.inserter_on(executor).write(batches, sender)
+        if rejected:
+            for cells in rejected:
+                if locate and isinstance(cells.error, DataError) and cells.error.row is not None:
+                    cells.error.row = locate(cells.batch.source, cells.error.row)
+            rejected.sort(key=lambda cells: getattr(cells.error, "row", None) or 0)
+            raise error_for(rejected, sum(batch.points() for batch in batches))
+
+    def prepare(self, batches: Sequence[Batch]) -> Prepared:
+        """Casts batches to the types of their series, and sends no rows."""
+        return self._inserter.prepare(batches)
+
+    def bulk_write(self, *, method: str, durable: "Durable", on_done: OnDone) -> "BulkWrite":
+        from iotpool.ingest.bulk import BulkWrite
+        from iotpool.tsfile import FileLoader
+
+        self._files = self._files or FileLoader(self.caller, self.schema)
+        return BulkWrite(
+            self._inserter, self.checkpointer, self._files, method=method, durable=durable, on_done=on_done
+        )
+
+    def inserter_on(self, executor: Executor, owner: Owner | None = None) -> Inserter:
+        return Inserter(executor, self.schema, self.checkpointer.log, owner or self.checkpointer.owner)
+
+    def close(self) -> None:
+        if self._files is not None:
+            self._files.close()
+        self.caller.close()
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
         with self._running(sql):
@@ -137,7 +157,9 @@ class Client:
             return statements.query(self.caller, sql, params, timeout=timeout)
 
     def _warn_once_of_overwrites(self, batches: Sequence[Batch]) -> None:
-        if not self._has_warned and (count := sum(_overwrites(batch) for batch in batches if batch.repeats)):
+        if not self._has_warned and (
+            count := sum(len(overwriting_rows(each)) for each in batches if each.repeats)
+        ):
             self._has_warned = True
             log.warning(
                 "%d values of one insert were replaced by later ones for the same series and time;"
@@ -148,18 +170,22 @@ class Client:
 
     @contextmanager
     def _running(self, sql: str) -> Iterator[None]:
+        """Keeps the log and the cached types true to what a statement does."""
         try:
-            with ExitStack() as stack:
-                for watcher in list(self.deletion_watchers) if _DELETES.match(str(sql)) else ():
-                    stack.enter_context(watcher(self._parent is None or self.caller.settings.pool_size > 1))
+            with self.checkpointer.deleting() if _DELETES.match(str(sql)) else nullcontext():
                 yield
+            if (insert := _INSERTS.match(str(sql))) and self.caller.table_dialect == self.table_model:
+                self.checkpointer.log.note_statement(self._place_of(insert[1]), self.checkpointer.owner)
         finally:
             if not _KEEPS_SCHEMA.match(str(sql)):
                 for client in filter(None, (self, self._parent)):
                     client.schema.clear()
 
-
-def _overwrites(batch: Batch) -> int:
-    """How many values find a different one at their series and time."""
-    moments, rows, _ = number_moments(batch)
-    return sum(len(settle(column, moments, len(rows), True)[1]) for column in batch.columns)
+    def _place_of(self, target: str) -> str:
+        """What a checkpoint must flush after an INSERT statement into this."""
+        if self.table_model:
+            database = re.match(r'"?([^".]+)"?\.', target)
+            return database[1].lower() if database else str(self.caller.database)
+        with suppress(DataError):
+            return device_path(target)
+        return target

@@ -1,27 +1,36 @@
-"""The front door: a pool of IoTDB sessions."""
+"""`SessionPool` and `Session`, through which programs write to and read from IoTDB."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from iotpool.client import Client
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.settings import DEFAULT_FETCH_SIZE, Settings
+from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.rows import RowRecord, Tablet
 from iotpool.data.types import Types
-from iotpool.errors import PoolClosed, WriteError
+from iotpool.errors import Error, PoolClosed, WriteError
 from iotpool.ingest.coalescer import Coalescer
 from iotpool.pool import PoolStats
 from iotpool.pool.network import SslOption
+from iotpool.pool.process import at_exit, drain_on_sigterm, exit_deadline
 from iotpool.query.result import Result
-from iotpool.writer.writer import CLOSE_TIMEOUT, MAX_BYTES, MAX_DELAY, SPOOL_BYTES, Writer
+from iotpool.writer.writer import CLOSE_TIMEOUT, EXIT_PATIENCE, MAX_BYTES, MAX_DELAY, SPOOL_BYTES, Writer
 
 if TYPE_CHECKING:
     from iotpool.frame import Report
+
+log = logging.getLogger("iotpool.recovery")
+
+_HURRIED_SECONDS = 2.0
+
+drain_on_sigterm()  # Only the main thread may do this, and a pool may be made on another.
 
 
 class Session:
@@ -114,7 +123,7 @@ class Session:
         return self.client.query(sql, params, timeout=timeout)
 
     def close(self) -> None:
-        self.client.caller.close()
+        self.client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -145,6 +154,9 @@ class SessionPool(Session):
         retry_timeout: float = 60,
         ssl: SslOption = None,
         discover: bool = True,
+        durable: bool = True,
+        checkpoint_interval: float = 600,
+        whole_numbers: str = "DOUBLE",
         **pool_options: Any,
     ) -> None:
         settings = Settings.parse(
@@ -161,13 +173,19 @@ class SessionPool(Session):
             retry_timeout=retry_timeout,
             ssl=ssl,
             discover=discover,
+            durable=durable,
+            checkpoint_interval=checkpoint_interval,
+            whole_numbers=whole_numbers,
             **pool_options,
         )
         super().__init__(Client(Executor(settings)))
         self._pool = self.client.caller.pool
-        self._coalescer = Coalescer(self.client)
+        accumulator = RowAccumulator(self.client.tag_order, table=self.client.table_model)
+        self._coalescer = Coalescer(self.client.caller, accumulator, self.client.inserter_on)
         self._writers: list[weakref.ref[Writer]] = []
-        self._is_closed = False
+        self._is_closed = self._is_disconnected = False
+        at_exit(self.client, _checkpoint_at_exit)
+        drain_on_sigterm()
 
     def insert_record(self, target: str, record: RowRecord) -> None:
         """Store one row in a device or table. Calls that find no free session share a request."""
@@ -207,19 +225,62 @@ class SessionPool(Session):
         self._writers.append(weakref.ref(writer, self._writers.remove))
         return writer
 
+    def checkpoint(self) -> None:
+        """Return when all that the pool has written, through its writers too, is on the server's disk.
+
+        Raises AuthError if the user may not FLUSH, and WriteError for rows that a crash may have taken.
+        """
+        checkpointer = self.client.checkpointer
+        checkpointer.require_flush()
+        for writer in self._open_writers():
+            writer.flush()
+        if not checkpointer.checkpoint():
+            checkpointer.require_flush()
+        checkpointer.raise_failures()
+
     def close(self) -> None:
-        """Drain and close the pool's writers, which raises if they lose rows, and then its sessions."""
-        self._is_closed = True
+        """Drain the pool's writers, put its rows on the server's disk if the user may, and end its sessions.
+
+        Raises WriteError if rows are lost, or may be.
+        """
+        self._close(is_in_a_hurry=False)
+
+    def __exit__(self, *exception: object) -> None:
+        self._close(is_in_a_hurry=exception[0] is not None)
+
+    def _close(self, *, is_in_a_hurry: bool) -> None:
+        was_closed, self._is_closed = self._is_closed, True
         deadline = monotonic() + CLOSE_TIMEOUT
 
-        def drain(writer: Writer | None) -> None:
-            if writer is not None:
-                writer.close(max(deadline - monotonic(), 0))
+        def drain(writer: Writer) -> None:
+            writer.close(max(deadline - monotonic(), 0))
+
+        def save(error: object, *_: object) -> None:
+            if not was_closed:
+                self._last_checkpoint(is_in_a_hurry=is_in_a_hurry or error is not None)
 
         with ExitStack() as stack:
             stack.callback(super().close)
-            for reference in self._writers.copy():
-                stack.callback(drain, reference())
+            stack.callback(self.client.checkpointer.close)
+            stack.push(save)
+            for writer in self._open_writers():
+                stack.callback(drain, writer)
+
+    def _last_checkpoint(self, *, is_in_a_hurry: bool) -> None:
+        """An error that is on its way to the user already is neither held up nor hidden."""
+        checkpointer = self.client.checkpointer
+        try:
+            if self._is_disconnected and checkpointer.log.size:
+                with suppress(Error):
+                    self.reconnect()
+            checkpointer.save(monotonic() + _HURRIED_SECONDS if is_in_a_hurry else None)
+        except Error as error:
+            if not is_in_a_hurry:
+                raise
+            log.error("%s", error)
+
+    def _open_writers(self) -> list[Writer]:
+        return [writer for reference in self._writers.copy() if (writer := reference()) is not None]
 
     def session(self) -> Session:
         """Borrow one session, for statements that belong together such as ``USE``. Close it when done."""
@@ -235,12 +296,15 @@ class SessionPool(Session):
     def resize(self, min_size: int | None = None, max_size: int | None = None) -> None:
         """Change the number of sessions on each node."""
         self._pool.resize(min_size, max_size)
+        self._coalescer.resize()
 
     def disconnect(self) -> None:
         """Close every session, and open no more until `reconnect`."""
+        self._is_disconnected = True
         self._pool.disconnect()
 
     def reconnect(self) -> None:
+        self._is_disconnected = False
         self._pool.reconnect()
 
     def __repr__(self) -> str:
@@ -248,3 +312,10 @@ class SessionPool(Session):
         return (
             f"SessionPool({[str(address) for address in settings.addresses]}, database={settings.database!r})"
         )
+
+
+def _checkpoint_at_exit(client: Client) -> None:
+    try:
+        client.checkpointer.save(exit_deadline(EXIT_PATIENCE))
+    except Error as error:
+        log.error("at exit, %s", error)

@@ -50,13 +50,6 @@ class Cluster:
     def _make_lock(self) -> None:
         self._lock = threading.RLock()
 
-    @property
-    def interruptions(self) -> int:
-        nodes = self.nodes.values()
-        for node in nodes:
-            node.look_for_losses()
-        return sum(node.interruptions for node in nodes)
-
     def server_id(self, advertised: Address) -> str | None:
         """The node that the cluster knows by this address. An unknown one sets off a search for new nodes."""
         server_id = self._known_as(advertised)

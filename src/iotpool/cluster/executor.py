@@ -1,12 +1,13 @@
-"""The one call path: borrow, send, judge the status, retry, give back."""
+"""The one path of every call: borrow a session, send, judge the status, retry, give the session back."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar, cast
 
 from iotpool.cluster.cluster import Cluster
 from iotpool.cluster.retry import RETRIABLE, Retry
@@ -31,6 +32,7 @@ class Executor:
         self.settings = settings
         self.cluster = cluster or Cluster(settings)
         self.pool = self.cluster.group
+        self.is_stopped = False
         self._home = settings.session_state
 
     @property
@@ -51,17 +53,51 @@ class Executor:
         return self._home.table_model
 
     @property
-    def interruptions(self) -> int:
-        """Grows whenever a node may have restarted. Reading it looks at every socket, but sends nothing."""
-        return self.cluster.interruptions
+    def width(self) -> int:
+        """How many requests may be in flight at once: one for each session of each node."""
+        return self.pool.stats().max_size
 
     @property
-    def outages(self) -> int:
-        """Grows whenever a node that had been reached could not be."""
-        return sum(node.outages for node in self.cluster.nodes.values())
+    def restarts(self) -> int:
+        """Grows with each restart of a server that cannot be excluded."""
+        return sum([node.restarts for node in self.cluster.nodes.values()])
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether all connections to some server have broken, so that it may be restarting."""
+        return any(node.is_cut_off for node in self.cluster.nodes.values())
+
+    def look_for_losses(self) -> None:
+        """Brings `is_cut_off` up to date. It looks at every socket, but sends nothing."""
+        for node in self.cluster.nodes.values():
+            node.look_for_losses()
+
+    def count_restarts(self) -> int:
+        """`restarts`, once some server has answered and each of the others is reached or given up."""
+        self.call(Connection.clients, resend=True)
+        self.look_for_losses()
+        nodes = self.cluster.nodes.values()
+        if sum(len(node.runs) for node in nodes) > 1:
+            for node in nodes:
+                if not all(run.connections for run in node.runs):
+                    with ExitStack() as stack:
+                        with suppress(ConnectError):
+                            stack.callback(node.close, self.cluster.connect(node))
+                        node.give_up_lost_runs()
+        return self.restarts
+
+    def stoppable(self) -> Self:
+        """A twin with a `stop` of its own."""
+        return copy(self)
+
+    def stop(self) -> None:
+        """No insert leaves from now on. One that is being retried would else undo what is written next."""
+        self.is_stopped = True
 
     def require_writable(self) -> None:
-        """Asked before every attempt at an insert. A subclass raises if none may leave."""
+        """Asked before every attempt at an insert. Raises if none may leave."""
+        if self.is_stopped:
+            raise PoolClosed("the write was stopped")
 
     def reachable_nodes(self) -> list[str]:
         """The server ids that `node` can choose among just now."""
@@ -128,6 +164,10 @@ class Executor:
 
     def close(self) -> None:
         self.pool.close()
+
+    def retry(self) -> Retry:
+        """The clock of a call that borrows no session."""
+        return self._retry(True, None)
 
     def _retry(self, resend: bool, deadline: float | None) -> Retry:
         return Retry(
@@ -198,6 +238,39 @@ class Executor:
             lease.discard()
 
 
+class UrgentExecutor(Executor):
+    """Makes the calls that writers wait for. Since they may hold every session, it opens one more."""
+
+    deadline: float | None = None
+    """For every call that is given none."""
+
+    def _retry(self, resend: bool, deadline: float | None) -> Retry:
+        return super()._retry(resend, self.deadline if deadline is None else deadline)
+
+    def _borrow(self, timeout: float, node: str | None) -> Lease[Connection]:
+        if (lease := self.pool.try_lease(prefer=node)) is not None:
+            return lease
+        self.look_for_losses()
+        for server_id in self.reachable_nodes():
+            chosen = self.cluster.nodes[server_id]
+            with suppress(ConnectError):
+                return cast(Lease[Connection], _ExtraSession(self.cluster.connect(chosen), chosen.close))
+        return super()._borrow(timeout, node)
+
+
+@dataclass
+class _ExtraSession:
+    """Stands in for the lease of a session that no pool holds."""
+
+    value: Connection
+    close: Callable[[Connection], None]
+
+    def release(self) -> None:
+        self.close(self.value)
+
+    discard = release
+
+
 @dataclass
 class _Hold:
     """A borrowed session, and the state that must outlive its socket."""
@@ -231,6 +304,7 @@ class PinnedExecutor(Executor):
         return None if lease is None else lease.value
 
     def require_writable(self) -> None:
+        super().require_writable()
         self._parent.require_writable()
         # Over a connection that has a database, the server acknowledges tree writes and loses them.
         state, home = self._hold.state, self._home
@@ -239,6 +313,10 @@ class PinnedExecutor(Executor):
             raise Error(f"this pool writes to the {model} model: SET SQL_DIALECT={model} before inserting")
         if home.database and not state.database:
             raise Error("this session has lost its database to SET SQL_DIALECT: USE one before inserting")
+
+    @property
+    def width(self) -> int:
+        return 1
 
     def reachable_nodes(self) -> list[str]:
         return []
@@ -304,10 +382,13 @@ class PinnedExecutor(Executor):
         finally:
             self._hold.state = connection.state or self._hold.state
 
+    def _retry(self, resend: bool, deadline: float | None) -> Retry:
+        return self._parent._retry(resend, deadline)
+
     def _borrow(self, timeout: float, node: str | None) -> Lease[Connection]:
         self._require_open()
         if self._hold.lease is None:
-            self._hold.lease = super()._borrow(timeout, node)
+            self._hold.lease = self._parent._borrow(timeout, node)
         return self._hold.lease
 
     def _give_back(self, lease: Lease[Connection], error: BaseException | None) -> None:

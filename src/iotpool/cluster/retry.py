@@ -1,21 +1,36 @@
-"""Whether, when and where a failed call is tried again."""
+"""Which failures pass by themselves, and when a failed call is tried again."""
 
 import logging
 from time import monotonic, sleep
 
-from iotpool.errors import ConnectError, Error, OutcomeUnknown
-from iotpool.protocol.status import NOT_LOGGED_IN, TransientError
+from iotpool.errors import AuthError, ConnectError, Error, OutcomeUnknown, PoolClosed, PoolTimeout
+from iotpool.protocol.status import NO_PERMISSION, NO_REGION, NOT_LOGGED_IN, TransientError
 
 log = logging.getLogger("iotpool.calls")
 
 RETRIABLE = (ConnectError, OutcomeUnknown, TransientError)
+"""What one call retries."""
 
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 1.0
+# A server with no memory for another region stays so, and its caller should hear of that soon.
+_NO_REGION_SECONDS = 10.0
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a failure says nothing about the request, so that time or an administrator may mend it."""
+    if isinstance(error, AuthError):
+        return error.code != NO_PERMISSION  # A refused login is no more its fault than a cut link.
+    return isinstance(error, (*RETRIABLE, PoolTimeout, PoolClosed, OSError))
+
+
+def longer(pause: float) -> float:
+    """The pause after one more failure."""
+    return min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
 
 
 class Retry:
-    """One call's two clocks.
+    """The time that one call has left, and its pauses between attempts.
 
     Until its request has left, a call waits for a session for `wait_timeout`. From the first failure
     after that, it goes on for `retry_timeout`. A `deadline` cuts the first short and replaces the second.
@@ -40,14 +55,16 @@ class Retry:
     def pause_or_raise(self, error: Error) -> None:
         if isinstance(error, ConnectError):
             return  # The socket was dead before the request left. Waiting for another is pause enough.
-        was_not_run = isinstance(error, TransientError) and error.code == NOT_LOGGED_IN
-        if not (self._resend or was_not_run):
+        code = getattr(error, "code", None)
+        if not (self._resend or code == NOT_LOGGED_IN):
             raise error
         if self.failure is None:
             self._ends_at = monotonic() + self._retry_timeout if self._deadline is None else self._deadline
+        if code == NO_REGION:
+            self._ends_at = min(self._ends_at, monotonic() + _NO_REGION_SECONDS)
         if self.seconds_left <= self._pause:
             raise error
         log.log(logging.DEBUG if self.failure else logging.INFO, "trying again after: %s", error)
         self.failure = error
         sleep(self._pause)
-        self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)
+        self._pause = longer(self._pause)

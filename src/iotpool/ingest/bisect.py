@@ -19,8 +19,10 @@ _BY_ROW = frozenset({SEVERAL_ERRORS, _TOO_LARGE})
 _BY_COLUMN = _BY_ROW | {WRONG_TYPE, 508, 509, 615, 616, NO_PERMISSION}
 
 
-class Inquiry:
-    """The server names one fault at most, so resend ever smaller parts, in order, until each is clear.
+class Bisection:
+    """The search for a request's bad cells.
+
+    The server names one fault at most, so it resends ever smaller parts, in order, until each is clear.
 
     ``attempt`` sends a group and returns its status, or None if it does not fit in a frame.
     """
@@ -31,7 +33,7 @@ class Inquiry:
         self._attempt = attempt
         self._schema = schema
         self._deadline = deadline
-        self.refusals: list[RejectedCells] = []
+        self.rejected: list[RejectedCells] = []
 
     def send(self, group: Group) -> None:
         status = self._attempt(group)
@@ -49,7 +51,7 @@ class Inquiry:
             self._refuse(group, type(error)(f"{error}; no time was left to find which rows", code=error.code))
         elif error.code == EXPIRED and one_target and len(group) == 1:
             self._part_expired(group[0], error)
-        elif not (error.code == _WRONG_ALIGNMENT and one_target and self._realign(group)):
+        elif not (_is_about_alignment(error) and one_target and self._realign(group)):
             self._divide(group, error.code, error)
 
     def _divide(self, group: Group, code: int | None, error: DataError | ServerError) -> None:
@@ -60,7 +62,7 @@ class Inquiry:
             self._refuse(group, error)
 
     def _refuse(self, group: Group, error: DataError | ServerError) -> None:
-        self.refusals += (refusal for batch in group for refusal in refuse_whole(batch, error))
+        self.rejected += (refusal for batch in group for refusal in refuse_whole(batch, error))
 
     def _realign(self, group: Group) -> bool:
         """An existing device decides its alignment, which an old server wants us to know."""
@@ -73,7 +75,7 @@ class Inquiry:
         return True
 
     def _part_expired(self, batch: Batch, error: ServerError) -> None:
-        """The server has stored the live rows already, so only find the time at which they begin."""
+        """Finds the time at which the live rows begin, and sends those alone, so that they enter the log."""
         rows = batch.row_numbers()
         times = batch.times[rows]
         lengths = batch.runs[:, 2] - batch.runs[:, 1]
@@ -98,6 +100,14 @@ class Inquiry:
         runs = batch.runs.copy()
         runs[:, 2] = runs[:, 1] + np.bincount(run_of[expired], minlength=len(runs))
         self._refuse([batch.replace(runs=runs[runs[:, 2] > runs[:, 1]])], error)
+        runs[:, 1], runs[:, 2] = runs[:, 2].copy(), batch.runs[:, 2]
+        if first_live < len(candidates):
+            self._attempt([batch.replace(runs=runs[runs[:, 2] > runs[:, 1]])])
+
+
+def _is_about_alignment(error: ServerError) -> bool:
+    """IoTDB 1.3.3 has no code of its own for it."""
+    return error.code == _WRONG_ALIGNMENT or "aligned interface" in str(error)
 
 
 def _split(group: Group, code: int | None) -> Sequence[Group]:
@@ -108,7 +118,7 @@ def _split(group: Group, code: int | None) -> Sequence[Group]:
     tree = batch.devices.table is None
     if (tree and len(batch.runs) > 1) or (code in _BY_ROW and batch.rows > 1):
         return [[half] for half in halves(batch)]
-    if code in _BY_COLUMN and len(batch.names) > 1 and (tree or code != NO_PERMISSION):
+    if code in _BY_COLUMN and len(batch.names) > 1:
         indexes = range(len(batch.names))
         return [[batch.select(indexes[: len(indexes) // 2])], [batch.select(indexes[len(indexes) // 2 :])]]
     return ()

@@ -2,24 +2,27 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
 from time import monotonic, sleep
 
-from iotpool.client import Client
-from iotpool.data.accumulate import RowAccumulator, RowLog, Sheets, device_of, joined
+from iotpool.cluster.executor import Executor
+from iotpool.data.accumulate import RowAccumulator, RowLog, device_of, joined
 from iotpool.data.rows import RowRecord
-from iotpool.errors import Error, PoolTimeout
+from iotpool.errors import PoolTimeout
 from iotpool.ingest.inserter import Inserter
+from iotpool.ingest.rows import RowError, store_rows
+from iotpool.ingest.sender import Lane, Sender
 from iotpool.pool.process import after_fork, spawn
 from iotpool.schema.rejected import error_for
-from iotpool.writer.failures import is_passing
 
-_LINGER = 1.0
 _MOST_CALLS = 8192
-_SLOW = 0.01  # seconds for a request
+_SLOW_REQUEST = 0.01  # in seconds
 _LONGEST_GATHERING = 0.025
+_LONGEST_SLEEP = 1.0
 
 
 @dataclass(slots=True)
@@ -29,30 +32,33 @@ class _Call:
     deadline: float
 
 
-@dataclass
-class _Lane:
-    """A device keeps to one lane, which has one request in flight, so the row submitted last wins."""
-
-    arrived: threading.Condition
-    calls: deque[_Call] = field(default_factory=deque)
-    is_running: bool = False
-    awaited: int = 0
-    """The lane wakes when so many calls wait."""
-
-
 class Coalescer:
-    """A call waits ``wait_timeout`` for its request to leave, and is then retried like any insert."""
+    """Gathers the calls of each lane into one job. A device keeps to its lane, so its last row wins.
 
-    def __init__(self, client: Client) -> None:
-        self._caller, self._schema, self._table = client.caller, client.schema, client.table_model
-        self._accumulator = RowAccumulator(client.tag_order, table=self._table)
+    A call waits ``wait_timeout`` for its request to leave, and is then retried like any insert.
+    """
+
+    def __init__(
+        self, executor: Executor, accumulator: RowAccumulator, inserter_on: Callable[[Executor], Inserter]
+    ) -> None:
+        self._executor, self._accumulator, self._inserter_on = executor, accumulator, inserter_on
         self._start_afresh()
         after_fork(self, Coalescer._start_afresh)
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(self._caller.settings.pool_size)]
-        self._is_timing = False
+        self._arrived = threading.Condition(self._lock)
+        self._sender = Sender("coalesce", lambda: self._lanes)
+        self._open: dict[Lane, deque[_Call]] = {}  # the latest job of each lane, until it begins
+        self._waiting: dict[int, deque[_Call]] = {}  # all that have not begun
+        self._awaited: dict[Lane, int] = {}
+        self._timer: threading.Thread | None = None
+        self.resize()
+
+    def resize(self) -> None:
+        """Follows the size of the pool."""
+        with self._lock:
+            self._lanes, self._open = self._executor.width, {}
 
     def insert(self, target: str, record: RowRecord) -> None:
         future = self.submit(target, record)
@@ -65,128 +71,114 @@ class Coalescer:
         """Does no I/O. A row that cannot be stored as given raises here."""
         if not isinstance(record, RowRecord):
             raise TypeError(f"need a RowRecord, not {type(record).__name__}")
-        server, settings = self._caller.known_server, self._caller.settings
+        server, settings = self._executor.known_server, self._executor.settings
         self._accumulator.follow(server.precision if server else None, settings.zone_id, settings.time_unit)
-        call = _Call(RowLog(), Future(), monotonic() + self._caller.pool.wait_timeout)
+        call = _Call(RowLog(), Future(), monotonic() + self._executor.pool.wait_timeout)
         self._accumulator.add_record(target, record, call.row)
-        lane = self._lanes[hash(device_of(call.row.origins[0])) % len(self._lanes)]
         with self._lock:
-            lane.calls.append(call)
-            if len(lane.calls) >= lane.awaited:
-                lane.arrived.notify()
-            was_running, was_timing, lane.is_running = lane.is_running, self._is_timing, True
-            self._is_timing |= was_running
-        if not was_running:
-            spawn("coalesce", self._serve, lane)
-        elif not was_timing:
-            spawn("coalesce-timer", self._keep_deadlines)
+            lane = Lane(hash(device_of(call.row.origins[0])) % self._lanes, self._lanes)
+            calls = self._open.get(lane)
+            if calls is not None and len(calls) < _MOST_CALLS:
+                calls.append(call)
+                if len(calls) == self._awaited.get(lane):
+                    self._arrived.notify_all()
+                return call.future
+            calls = deque([call])
+            self._sender.submit(partial(self._send, lane, calls), lane)
+            self._open[lane] = self._waiting[id(calls)] = calls
+            if self._timer is None:
+                with suppress(RuntimeError):
+                    self._timer = spawn("coalesce-timer", self._keep_deadlines)
+        while self._sender.run_if_no_thread():
+            pass
         return call.future
 
-    def _serve(self, lane: _Lane) -> None:
+    def _send(self, lane: Lane, waiting: deque[_Call]) -> None:
         while True:
             with self._lock:
-                if not lane.arrived.wait_for(lambda: lane.calls, _LINGER):
-                    lane.is_running = False
+                if not waiting:
+                    self._take_all(lane, waiting)
                     return
-                deadline = lane.calls[0].deadline
+                deadline = waiting[0].deadline
             try:
-                session = self._caller.pin(deadline=deadline)
+                session = self._executor.pin(deadline=deadline)
+                break
             except Exception as error:
-                is_timeout = isinstance(error, PoolTimeout)
-                _fail(self._take(lane, max(deadline, monotonic()) if is_timeout else None), error)
-                continue
+                due = max(deadline, monotonic()) if isinstance(error, PoolTimeout) else float("inf")
+                _answer(self._take(waiting, due), error)
+        with closing(session):
             # Only now, so that all who came during the wait go along.
-            calls, began = self._take(lane), monotonic()
-            with closing(session):
-                verdicts = self._send(Inserter(session, self._schema), calls)
-                seconds, expected = monotonic() - began, len(lane.calls) + len(calls)
-                if seconds < _SLOW or expected < 2:
-                    session.close()  # or it would look taken to those who are answered now
-                    _answer(calls, verdicts)
-                else:
-                    _answer(calls, verdicts)
-                    self._gather(lane, min(expected, _MOST_CALLS), seconds)
+            calls, began = self._take_all(lane, waiting), monotonic()
+            verdicts = self._store(session, calls)
+            seconds, expected = monotonic() - began, len(self._open.get(lane, ())) + len(calls)
+            is_worth_gathering = seconds >= _SLOW_REQUEST and expected > 1
+            if not is_worth_gathering:
+                session.close()  # or it would look taken to those who are answered now
+            for call, verdict in zip(calls, verdicts, strict=True):
+                _answer([call], verdict)
+            if is_worth_gathering:
+                self._gather(lane, min(expected, _MOST_CALLS), seconds)
 
-    def _gather(self, lane: _Lane, expected: int, request_seconds: float) -> None:
+    def _store(self, session: Executor, calls: list[_Call]) -> list[Exception | None]:
+        try:
+            errors = store_rows(self._inserter_on(session), joined([call.row for call in calls])).errors
+        except Exception as error:
+            return [error] * len(calls)
+        return [_verdict(call, errors[row]) if row in errors else None for row, call in enumerate(calls)]
+
+    def _gather(self, lane: Lane, expected: int, request_seconds: float) -> None:
         """Those just answered mostly call again at once. Leaving without them costs each a round trip.
 
         The lane keeps its session meanwhile, or the first of them would take it for a single row.
         """
         with self._lock:
-            left = lane.calls[0].deadline - monotonic() if lane.calls else self._caller.pool.wait_timeout
+            waiting = self._open.get(lane)
+            left = waiting[0].deadline - monotonic() if waiting else self._executor.pool.wait_timeout
             patience = min(request_seconds / 4, left / 4, _LONGEST_GATHERING)
-            lane.awaited = expected
-            lane.arrived.wait_for(lambda: len(lane.calls) >= expected, patience)
-            lane.awaited = 0
+            self._awaited[lane] = expected
+            self._arrived.wait_for(lambda: len(self._open.get(lane, ())) >= expected, patience)
+            del self._awaited[lane]
 
     def _keep_deadlines(self) -> None:
-        """For the calls behind a request that is being retried."""
+        """Fails the calls whose time runs out behind a request that is being retried."""
+        group = self._executor.pool
         while True:
+            sleep(min(group.wait_timeout / 4, _LONGEST_SLEEP))
             with self._lock:
-                deadlines = [lane.calls[0].deadline for lane in self._lanes if lane.calls]
-                if not deadlines:
-                    self._is_timing = False
+                jobs = list(self._waiting.values())
+                if not jobs:
+                    self._timer = None
                     return
-            sleep(min(max(min(deadlines) - monotonic(), 0), _LINGER))
-            for lane in self._lanes:
-                if late := self._take(lane, monotonic()):
-                    group = self._caller.pool
-                    reason = f"no session became free in {group.wait_timeout:g} s ({group.pools})"
-                    _fail(late, PoolTimeout(f"{reason}; the row was not sent"))
+            for waiting in jobs:
+                reason = f"no session became free in {group.wait_timeout:g} s; the row was not sent"
+                _answer(self._take(waiting, monotonic()), PoolTimeout(reason))
 
-    def _take(self, lane: _Lane, due: float | None = None) -> list[_Call]:
-        """The waiting calls that are not cancelled: all, or those whose deadline is ``due`` or earlier."""
+    def _take_all(self, lane: Lane, waiting: deque[_Call]) -> list[_Call]:
+        with self._lock:
+            self._waiting.pop(id(waiting), None)
+            if self._open.get(lane) is waiting:
+                del self._open[lane]
+            return self._take(waiting, float("inf"))
+
+    def _take(self, waiting: deque[_Call], due: float) -> list[_Call]:
+        """The calls that are not cancelled, and whose deadline is ``due`` or earlier."""
         taken: list[_Call] = []
         with self._lock:
-            while lane.calls and len(taken) < _MOST_CALLS and (due is None or lane.calls[0].deadline <= due):
-                taken.append(lane.calls.popleft())
+            while waiting and waiting[0].deadline <= due:
+                taken.append(waiting.popleft())
         return [call for call in taken if call.future.set_running_or_notify_cancel()]
 
-    def _send(self, inserter: Inserter, calls: list[_Call]) -> list[Exception | None]:
-        """Each call's verdict. One whose row had a part in a failure is sent alone, to get its own."""
-        try:
-            log = joined([call.row for call in calls])
-            if bad_times := log.retime(inserter.caller.server.precision):
-                others = iter(
-                    self._send(inserter, [c for row, c in enumerate(calls) if row not in bad_times])
-                )
-                return [bad_times.get(row) or next(others) for row in range(len(calls))]
-            sheets = Sheets(log, table=self._table)
-            refusals = inserter.write(sheets.batches)
-            if refusals and len(calls) == 1:
-                return [error_for(refusals, sum(batch.points() for batch in sheets.batches))]
-            refused = {row for each in refusals for row in sheets.log_rows(each.batch, each.rows).tolist()}
-            doubtful = _with_later_writes(log, refused) if refused else []
-        except Exception as error:
-            if len(calls) < 2 or is_passing(error) or not isinstance(error, Error):
-                return [error] * len(calls)
-            doubtful = list(range(len(calls)))
-        verdicts: list[Exception | None] = [None] * len(calls)
-        outage = None
-        for row in doubtful:
-            verdicts[row] = verdict = outage or self._send(inserter, [calls[row]])[0]
-            outage = verdict if is_passing(verdict) else None
-        return verdicts
+
+def _verdict(call: _Call, failed: RowError) -> Exception:
+    if not failed.cells:
+        return failed.error
+    ((_, _, fields),) = call.row.read(1)
+    return error_for(failed.cells, sum(value is not None for value in fields.values()))
 
 
-def _with_later_writes(log: RowLog, rows: set[int]) -> list[int]:
-    """Adds the rows that overwrite one of these, so that the last still wins when they are sent again."""
-    devices, points, chosen = list(map(device_of, log.origins)), set(), []
-    for row, (time, origin) in enumerate(zip(*[array.tolist() for array in log.heads()], strict=True)):
-        if row in rows or (devices[origin], time) in points:
-            points.add((devices[origin], time))
-            chosen.append(row)
-    return chosen
-
-
-def _answer(calls: list[_Call], verdicts: list[Exception | None]) -> None:
-    for call, verdict in zip(calls, verdicts, strict=True):
-        if verdict is None:
+def _answer(calls: list[_Call], error: Exception | None) -> None:
+    for call in calls:
+        if error is None:
             call.future.set_result(None)
         else:
-            call.future.set_exception(verdict)
-
-
-def _fail(calls: list[_Call], error: Exception) -> None:
-    for call in calls:
-        call.future.set_exception(error)
+            call.future.set_exception(error)

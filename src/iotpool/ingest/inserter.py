@@ -1,119 +1,135 @@
-"""The one way by which batches reach the server as tablets."""
+"""Stores batches as tablets, one request at a time: casts, sends, logs, and judges the answer."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from time import monotonic
 
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.routing import Router
 from iotpool.data.batch import Batch
 from iotpool.data.names import sql_name
-from iotpool.ingest.bisect import Inquiry
+from iotpool.data.rows import RowRecord
+from iotpool.ingest.bisect import Bisection
 from iotpool.ingest.create_series import founding_rows
+from iotpool.ingest.sender import Points, Sender
+from iotpool.ingest.unflushed import Owner, UnflushedLog
+from iotpool.protocol import versions
 from iotpool.protocol.status import NO_DATABASE, SEVERAL_ERRORS, UNCLASSIFIED, WRONG_TYPE, Status
 from iotpool.protocol.structs import TSStatus
 from iotpool.protocol.tablets import Group, encode, is_small
 from iotpool.query.statements import execute
 from iotpool.schema.cache import SchemaCache, targets_of
-from iotpool.schema.cast import Prepared, as_stored, conform
+from iotpool.schema.cast import Prepared, prepare
 from iotpool.schema.rejected import RejectedCells
 
 _NOTHING_TO_SEND = Status(TSStatus(200))
 
+OnDone = Callable[[Sequence[Batch], list[RejectedCells]], None]
+"""Gets parts of prepared batches that the server has answered for, and their cells that are not stored."""
+
 
 class Inserter:
-    def __init__(self, caller: Executor, schema: SchemaCache) -> None:
-        self.caller = caller
-        self.schema = schema
-        self.router = Router(caller)
+    """The way of every tablet to the server. What it stores enters the pool's log under ``owner``."""
+
+    def __init__(
+        self, executor: Executor, schema: SchemaCache, unflushed: UnflushedLog, owner: Owner
+    ) -> None:
+        self.executor, self.schema = executor, schema
+        self._log, self.owner = unflushed, owner
+        self._router = Router(executor)
 
     def prepare(self, batches: Sequence[Batch]) -> Prepared:
-        """Look up and cast, sending nothing. No cell is refused on the word of an old lookup."""
-        self.caller.require_writable()
-        batches = [
-            batch for batch in batches if batch.rows and (batch.names or batch.devices.attribute_names)
-        ]
-        series = self.schema.shared(targets_of(batches[0])) if len(batches) == 1 else None
-        if series and (ready := as_stored(batches[0], series, self.caller.server.frame_limit)):
-            return Prepared([ready])
-        entries, fresh = self.schema.entries_for(self.caller, batches)
-        result = conform(batches, entries, self.caller.server.frame_limit)
-        if result.refusals and not fresh:
-            self.schema.forget(refusal.batch for refusal in result.refusals)
-            entries, _ = self.schema.entries_for(self.caller, batches)
-            result = conform(batches, entries, self.caller.server.frame_limit)
-        return result
+        """Looks types up and casts, sending nothing. No cell is refused on the word of an old lookup."""
+        self.executor.require_writable()
+        return prepare(self.executor, self.schema, batches)
 
-    def prepare_to_send(self, batches: Sequence[Batch]) -> Prepared:
-        """`prepare`, once the new series exist, so that the loser of a race to make one hears of it."""
+    def write(self, batches: Sequence[Batch], sender: Sender | None = None) -> list[RejectedCells]:
+        """Prepares and sends, one request after another or through ``sender``. All else is stored."""
         prepared = self.prepare(batches)
-        return self.prepare(batches) if self.found(prepared) else prepared
+        rejected = prepared.refusals
+        self.submit(prepared, sender, lambda _, cells: rejected.extend(cells))
+        if sender is not None:
+            sender.wait()
+        return rejected
 
-    def found(self, prepared: Prepared) -> bool:
-        """Make new series with nulls. True if the batches must now be prepared again."""
-        if not (prepared.creates and (founders := founding_rows(prepared.new_series))):
-            return False
-        for group in self.requests(founders):
-            self.send(group)  # What the server refuses now, it will refuse again with the values.
-        self.schema.forget(founders)
-        return True
+    def submit(self, prepared: Prepared, sender: Sender | None, on_done: OnDone) -> None:
+        """Returns with the last requests still in flight, if there is a ``sender`` and there are several."""
+        send = self._cast_again_and_send if self._create_series(prepared) else self.send
+        groups = self.requests(prepared.batches)
+        first = list(itertools.islice(groups, 2))
+        if sender is not None and sender.is_idle and len(first) < 2:
+            sender = None  # A lone request is quicker from this thread.
+        for group in itertools.chain(first, groups):
+            if sender is None:
+                on_done(group, send(group))
+            else:
+                sender.wait(at_most=self.executor.width)
+                sender.submit(partial(send, group), Points(group), partial(on_done, group))
 
     def requests(self, batches: Sequence[Batch]) -> Iterator[Group]:
         """Prepared batches as groups for `send`, in order."""
         if len(batches) == 1 and is_small(batches[0]):
             return iter([batches])
-        caller, link = self.caller, self.caller.cluster.link
-        return link.regroup(caller, self.router.requests(batches, link.request_bytes(caller, batches)))
-
-    def write(self, batches: Sequence[Batch]) -> list[RejectedCells]:
-        """Prepare and send, one request after another. All that is not in a refusal is stored."""
-        prepared = self.prepare_to_send(batches)
-        for group in self.requests(prepared.batches):
-            prepared.refusals += self.send(group)
-        return prepared.refusals
+        executor, link = self.executor, self.executor.cluster.link
+        return link.regroup(executor, self._router.requests(batches, link.request_bytes(executor, batches)))
 
     def send(self, group: Group) -> list[RejectedCells]:
-        """Send one group from `requests`."""
-        return self.settle(group, self.transmit(group, self.encode(group)))
-
-    def encode(self, group: Group) -> bytes | None:
-        return encode(group, self.caller.server.frame_limit)
-
-    def transmit(self, group: Group, request: bytes | None) -> Status | None:
-        """The middle step of `send`, which reads no cell. None if the group proved too large."""
-        if request is None:
-            return None
-        if not request:
-            return _NOTHING_TO_SEND
-        request = self.caller.cluster.link.shrink(self.caller, request)
-        return self.router.send(group, request)
-
-    def settle(self, group: Group, status: Status | None) -> list[RejectedCells]:
-        """The last step of `send`: after a refusal, store what can be stored and name the rest."""
+        """Sends one group from `requests`. After a refusal, it stores what it can and names the rest."""
+        status = self._attempt(group)
         if status is not None and status.ok:
-            self.schema.learn(group)
             return []
-        return self._mend(group, status)
-
-    def _mend(self, group: Group, status: Status | None) -> list[RejectedCells]:
-        def attempt(part: Group) -> Status | None:
-            status = self.transmit(part, self.encode(part))
-            if status is not None and status.ok:
-                self.schema.learn(part)
-            return status
-
-        caller, code = self.caller, status and status.error().code
-        inquiry = Inquiry(attempt, self.schema, monotonic() + caller.settings.request_timeout)
-        missing = (NO_DATABASE, UNCLASSIFIED) if caller.server.is_beta else (NO_DATABASE,)
-        if caller.database and code in missing:
-            execute(caller, f"CREATE DATABASE IF NOT EXISTS {sql_name(caller.database)}", resend=True)
-            inquiry.send(group)
+        executor, code = self.executor, status and status.error().code
+        bisection = Bisection(self._attempt, self.schema, monotonic() + executor.settings.request_timeout)
+        has_codes = executor.server.has(versions.CODES_FOR_MISSING_OBJECTS)
+        if executor.database and (code == NO_DATABASE or (code == UNCLASSIFIED and not has_codes)):
+            execute(executor, f"CREATE DATABASE IF NOT EXISTS {sql_name(executor.database)}", resend=True)
+            bisection.send(group)
         elif code in (WRONG_TYPE, SEVERAL_ERRORS, UNCLASSIFIED):
             # Somebody may have made the series since we looked. For a lone field that is UNCLASSIFIED.
             self.schema.forget(group)
             prepared = self.prepare(group)
-            inquiry.refusals += prepared.refusals
+            bisection.rejected += prepared.refusals
             for again in self.requests(prepared.batches):
-                inquiry.send(again)
+                bisection.send(again)
         else:
-            inquiry.narrow(group, status)
-        return inquiry.refusals
+            bisection.narrow(group, status)
+        return bisection.rejected
+
+    def send_record(self, target: str, record: RowRecord, request: bytes, *, wait: bool) -> Status | None:
+        """Sends the request of a lone record. Without ``wait``, returns None if no session is free."""
+        send = partial(self._router.send_record, target, record, request, wait=wait)
+        return self._log.write(send, request, self.executor.database, (target,), self.owner)
+
+    def _attempt(self, group: Group) -> Status | None:
+        """None if the group proves too large for a request."""
+        executor = self.executor
+        request = encode(group, executor.server.frame_limit)
+        if not request:
+            return None if request is None else _NOTHING_TO_SEND
+        send = partial(self._router.send, group, executor.cluster.link.shrink(executor, request))
+        devices = [path for batch in group for path in targets_of(batch)]
+        status = self._log.write(send, request, executor.database, devices, self.owner)
+        if status is not None and status.ok:
+            self.schema.learn(group)
+        return status
+
+    def _cast_again_and_send(self, group: Group) -> list[RejectedCells]:
+        prepared = self.prepare(group)
+        for again in self.requests(prepared.batches):
+            prepared.refusals += self.send(again)
+        return prepared.refusals
+
+    def _create_series(self, prepared: Prepared) -> bool:
+        """Makes new series with nulls, so that the loser of a race hears of it. True if it did."""
+        if not prepared.creates:
+            return False
+        new = {
+            target: frozenset(batch.names) for batch in prepared.new_series for target in targets_of(batch)
+        }
+        self._log.note_created(new)
+        founders = founding_rows(prepared.new_series)
+        for group in self.requests(founders):
+            self.send(group)  # What the server refuses now, it will refuse again with the values.
+        self.schema.forget(founders)
+        return bool(founders)

@@ -77,14 +77,12 @@ class Load:
         on_progress: Callable[[Report], object] | None = None,
         advice: str = "",
     ) -> None:
-        from iotpool.frame.delivery import BulkWrite
-
         self._last_wins = choice("duplicates", duplicates, "error", "last") == "last"
         choice("method", method, "auto", "tablets", "tsfile")
         self._started, self._ended = perf_counter(), 0.0
         self._client, self._dry_run, self._must_be_durable = client, dry_run, durable is True
         self._on_reject, self._on_progress, self._advice = on_reject, on_progress, advice
-        self._write = BulkWrite(client, method=method, durable=durable, on_done=self._on_done)
+        self._write = client.bulk_write(method=method, durable=durable, on_done=self._on_done)
         self._index = DuplicateIndex(self._last_wins, self._read_back)
         self._window, self._window_limit = _Window(), window_bytes or WINDOW_BYTES
         self._replay: list[Again] | None = []  # None once the input cannot simply be sent again
@@ -92,7 +90,6 @@ class Load:
         self._rows = self._points = self._duplicates = 0
         self._durable_counts = (0, 0)
         self._began = False
-        self._outages = client.caller.outages
         self.distinct = distinct
         self.has_twins = False
         """Whether a block has repeated a point of an earlier one."""
@@ -140,7 +137,7 @@ class Load:
             return
         window, self._window = self._window, _Window()
         self._index.release()
-        prepared = self._client.inserter.prepare(window.join())
+        prepared = self._client.prepare(window.join())
         window.unanswered = window.sent = sum(batch.rows for batch in prepared.batches)
         for rejected in prepared.refusals:
             self._reject(rejected)
@@ -197,13 +194,13 @@ class Load:
 
     def _finish(self) -> None:
         self.checkpoint()
-        if self._write.exposed and self._client.caller.outages != self._outages:
+        if self._write.exposed:
             if self._replay is None:
                 raise OutcomeUnknown(
                     "all rows were acknowledged, but the server went down meanwhile, and a stream cannot be"
                     " read twice; durable=True guards against this"
                 )
-            prepare = self._client.inserter.prepare
+            prepare = self._client.prepare
             self._write.send_all_again(prepare(again()).batches for again in self._replay)
         self._close()
 

@@ -1,24 +1,34 @@
-"""Threads, `fork` and interpreter exit, for everything that works in the background."""
+"""Threads, `fork`, interpreter exit and SIGTERM, for everything that works in the background."""
 
 import atexit
 import itertools
 import logging
+import math
 import os
+import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 log = logging.getLogger("iotpool.pool")
 
+SIGTERM_SECONDS = 8.0
+"""The bound on draining. Docker waits ten seconds before it kills."""
+_MOST_POSTPONEMENTS = 200
+
 _Hooks = dict[int, tuple[weakref.ref[Any], Callable[[Any], object]]]
 _fork_hooks: _Hooks = {}
-_exit_hooks: _Hooks = {}
-_last_exit_hooks: _Hooks = {}
+_exit_stages: tuple[_Hooks, _Hooks, _Hooks] = {}, {}, {}
 _keys = itertools.count()
 _worker_exit: Any = None
+_killed_at = math.inf
+_interrupted_places: list[object] = []
 
 
 def after_fork(owner: T, hook: Callable[[T], object]) -> None:
@@ -30,21 +40,74 @@ def after_fork(owner: T, hook: Callable[[T], object]) -> None:
     _register(_fork_hooks, owner, hook)
 
 
-def at_exit(owner: T, hook: Callable[[T], object], *, last: bool = False) -> None:
+def at_exit(owner: T, hook: Callable[[T], object], *, first: bool = False, last: bool = False) -> None:
     """Call ``hook(owner)`` at exit if `owner` still lives, newest first. Daemon threads still run then.
 
-    Pools ask to be `last`, so that every other hook can still send. A hook must bound its own wait.
+    A hook that does not wait may ask to be `first`. Pools ask to be `last`, so that every other hook can
+    still send. A hook must bound its own wait, by `exit_deadline`.
     """
-    _register(_last_exit_hooks if last else _exit_hooks, owner, hook)
+    _register(_exit_stages[0 if first else 2 if last else 1], owner, hook)
     _cover_workers()
 
 
-def spawn(name: str, work: Callable[..., object], *arguments: object) -> None:
-    """Run a finite job on a daemon thread, or right here if no thread can be had (as during exit)."""
+def exit_deadline(seconds: float) -> float:
+    """So many seconds from now, or sooner if the process is about to die of SIGTERM."""
+    return min(time.monotonic() + seconds, _killed_at - 1)
+
+
+def spawn(name: str, work: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Start a daemon thread. Raises RuntimeError if none can be had, as at the limit or during exit."""
+    thread = threading.Thread(target=work, args=arguments, name=f"iotpool-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def drain_on_sigterm() -> None:
+    """Have SIGTERM run the exit hooks before it ends the process, unless the program handles it itself."""
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        with suppress(ValueError):  # in a subinterpreter
+            signal.signal(signal.SIGTERM, _on_sigterm)
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    global _killed_at
+    if signal.getsignal(number) is not _on_sigterm or _killed_at < math.inf:
+        return  # A later handler passes the signal on, and the program decides. Or we are draining already.
     try:
-        threading.Thread(target=work, args=arguments, name=f"iotpool-{name}", daemon=True).start()
+        if _may_hold_lock(frame):
+            spawn("sigterm", _signal_again, number)
+            return
+        _killed_at = time.monotonic() + SIGTERM_SECONDS
+        spawn("sigterm", _exit, _exit_stages[:2]).join(SIGTERM_SECONDS)
     except RuntimeError:
-        work(*arguments)
+        _killed_at = time.monotonic() + SIGTERM_SECONDS
+        _exit(_exit_stages[:2])
+    finally:
+        if _killed_at < math.inf:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            os._exit(128 + number)  # A container's first process is immune to the signal.
+
+
+def _may_hold_lock(frame: FrameType | None) -> bool:
+    """Whether the main thread is running in this package, where it may hold a lock that draining needs.
+
+    Where it is found again and again at one place, it is waiting, and holds none.
+    """
+    place, caller = frame and (frame.f_code, frame.f_lasti), frame
+    while caller and not caller.f_globals.get("__name__", "").startswith("iotpool."):
+        caller = caller.f_back
+    _interrupted_places.append(place)
+    is_waiting = _interrupted_places[-3:] == [place] * 3
+    return caller is not None and not is_waiting and len(_interrupted_places) < _MOST_POSTPONEMENTS
+
+
+def _signal_again(number: int) -> None:
+    time.sleep(0.002)
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _register(hooks: _Hooks, owner: T, hook: Callable[[T], object]) -> None:
@@ -61,8 +124,8 @@ def _run(hooks: _Hooks, *, newest_first: bool) -> None:
                 log.exception("%s failed", hook)
 
 
-def _exit() -> None:
-    for hooks in _exit_hooks, _last_exit_hooks:
+def _exit(stages: tuple[_Hooks, ...] = _exit_stages) -> None:
+    for hooks in stages:
         _run(hooks, newest_first=True)
         hooks.clear()
 

@@ -15,24 +15,31 @@ WRONG_TYPE = 507
 EXPIRED = 607
 NOT_LOGGED_IN = 802
 NO_PERMISSION = 803
+NO_REGION = 906
+UNEXPLAINED = frozenset({None, UNCLASSIFIED, SEVERAL_ERRORS, INTERNAL_ERROR})
+"""Codes that do not say whether the request or the server is at fault."""
 
 _ADVICE = 400
 _SUCCESS = frozenset({200, _ADVICE})
 _AUTH = frozenset({801, NO_PERMISSION, 804, 820, 822})
+_QUOTAS = frozenset({1700, 1701, 1702, 1703, 1704, 1705})
 # Trouble of a node, a region or the network. The server does not flag all of these.
-_TRANSIENT = frozenset(
+_TRANSIENT = _QUOTAS | frozenset(
     {306, 600, 602, 605, 606, 610, 611, 708, 713, 717, 721, NOT_LOGGED_IN, 901, 904, 906, 907, 1003, 1103}
 )
 # Faults of the request itself, which a node that is read-only or starting flags along with all else.
 _LASTING = _AUTH | {500, 507, 508, 509, 550, 607, 609, 615, 616, 620, 700, 701, 712, 715, 719, 720}
 # A failure to create a series has code 507, and only its text gives the cause.
 _QUOTED_STATUS = re.compile(r"\[?TSStatus\(code:(\d{1,9}),")
-# What a node that is stopping says, under a general code, of the queries that it drops.
-_DROPPED_QUERY = "no detailed failure reason in QueryStateMachine"
+# What a node says, under a general code, when it is stopping or cannot reach the ConfigNode.
+_SERVER_TROUBLE = re.compile(
+    "no detailed failure reason in QueryStateMachine|Fail to connect to any config node"
+    "|executing get(OrCreate)?(Data|Schema)Partition"
+)
 
 
 class TransientError(ServerError):
-    """A refusal that may pass by itself."""
+    """A refusal that may pass by itself, and that outlasted the retries."""
 
 
 class Status:
@@ -97,7 +104,7 @@ def _may_pass(failure: Any, is_request_flagged: bool | None) -> bool:
     quoted = _QUOTED_STATUS.match(failure.message or "")
     if failure.code in _TRANSIENT or (quoted and int(quoted[1]) in _TRANSIENT):
         return True
-    if failure.message == _DROPPED_QUERY:
+    if failure.code in (*UNEXPLAINED, WRONG_TYPE) and _SERVER_TROUBLE.search(failure.message or ""):
         return True
     return bool(failure.needRetry or is_request_flagged) and failure.code not in _LASTING
 

@@ -1,10 +1,11 @@
-"""A folder of segments, which keeps a writer's rows until they have left the replay window.
+"""The spool: a folder that keeps a writer's rows until they are on the server's disk.
 
-A *position* counts the bytes that the spool has ever taken. A segment is named after that of its first byte.
+Each writer holds one *part* of the folder. The first part is the folder itself, and the others are
+``part-1``, ``part-2`` and so on. `spool_format` describes the files.
 """
 
 import bisect
-import itertools
+import fcntl
 import json
 import logging
 import os
@@ -13,36 +14,103 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from iotpool.data.accumulate import RowLog
+from iotpool.errors import Error
 from iotpool.pool.process import spawn
-from iotpool.writer import blocks
-from iotpool.writer.failures import SpoolError
-from iotpool.writer.progress import Marks, Progress, opened
-from iotpool.writer.window import WINDOW_SECONDS
+from iotpool.writer import spool_format
+from iotpool.writer.spool_format import Progress
 
 log = logging.getLogger("iotpool.writer")
 
 _SEGMENT_BYTES = 8 * 2**20
 _SYNC_INTERVAL = 1.0
+_MOST_PARTS = 1024
+_SEGMENT_NAMES = "[0-9]" * 20 + ".rows"
+
+
+class SpoolError(Error):
+    """A spool was made for something else, cannot record its progress, or has lost rows."""
 
 
 class Block(NamedTuple):
     """Rows up to the position ``end``. If they cannot be read, ``damage`` says where."""
 
     end: int
-    rows: int
-    log: RowLog | None = None
+    row_count: int
+    rows: RowLog | None = None
     damage: str | None = None
     is_torn: bool = False
 
 
-class Spool:
-    """Not thread-safe."""
+@dataclass(frozen=True)
+class SpoolFolder:
+    """The whole folder, which several writers may share."""
 
-    def __init__(self, folder: Path, database: str | None, max_bytes: int) -> None:
+    path: Path
+    database: str | None
+    max_bytes: int
+
+    def claim(self) -> "Spool":
+        """The first part that no other writer holds."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._require_made_for_us()
+        for number in range(_MOST_PARTS):
+            if spool := Spool.open_if_free(
+                self.path / f"part-{number}" if number else self.path, self.max_bytes
+            ):
+                return spool
+        raise SpoolError(f"{_MOST_PARTS:,} other writers are using the spool {self.path}")
+
+    def claim_abandoned(self) -> Iterator["Spool"]:
+        """The parts whose writer is gone, and has left rows that may not be on the server's disk."""
+        for part in self.path, *sorted(self.path.glob("part-*")):
+            if _has_work_left(part) and (spool := Spool.open_if_free(part, self.max_bytes)):
+                yield spool
+
+    def _require_made_for_us(self) -> None:
+        path, model = self.path / "spool.json", "table" if self.database else "tree"
+        wanted = {"format": spool_format.FORMAT, "model": model, "database": self.database}
+        try:
+            found = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            if any(self.path.glob(_SEGMENT_NAMES)) and not path.exists():
+                raise SpoolError(
+                    f"{path} is missing, so nothing says which database its rows are for"
+                ) from None
+            found = None
+        except ValueError as error:
+            raise SpoolError(
+                f"{path} is damaged; for this pool it would hold {json.dumps(wanted)}"
+            ) from error
+        if found in (None, wanted | {"format": 1}):
+            _replace(path, wanted)
+        elif found != wanted:
+            raise SpoolError(
+                f"the spool {self.path} was made for {json.dumps(found)}, not for {json.dumps(wanted)};"
+                " use another folder"
+            )
+
+
+class Spool:
+    """One part of a spool's folder, which this writer holds. Not thread-safe."""
+
+    @classmethod
+    def open_if_free(cls, folder: Path, max_bytes: int) -> Self | None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(_locked(folder / "spool.progress"))
+            except BlockingIOError:
+                return None
+            spool = cls(folder, max_bytes, file)
+            spool._held = stack.pop_all()
+            return spool
+
+    def __init__(self, folder: Path, max_bytes: int, progress_file: int) -> None:
         self.folder = folder
+        self._held = ExitStack()
         self._max_bytes = max_bytes
         self._segment_bytes = min(_SEGMENT_BYTES, max_bytes // 8)
         self.room = max_bytes - self._segment_bytes
@@ -51,89 +119,98 @@ class Spool:
         self._unsynced: set[Path] = set()
         self._synced_at = 0.0
         self._is_syncing = False
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            self._progress = stack.enter_context(Progress.claim(folder))
-            _require_made_for(folder, database)
-            self._starts = sorted(int(path.stem) for path in folder.glob("[0-9]" * 20 + ".rows"))
-            self.marks, self.was_closed = self._progress.read(self._starts[0] if self._starts else 0)
-            self._sent_before = self.marks.sent
-            if self.was_closed:
-                self.marks = self.marks.at_least(min([self.marks.sent, *self._recent_segments()]))
-            self.end = max(self.marks.sent, self._cut_torn_tail())
-            self._progress.write(self.marks)
-            self._held = stack.pop_all()
+        self._progress_file = progress_file
+        self._progress_error: OSError | None = None
+        self._starts = sorted(int(path.stem) for path in folder.glob(_SEGMENT_NAMES))
+        data = os.pread(progress_file, 64, 0)
+        if (progress := Progress.parse(data)) is None and data:
+            log.warning("%s is damaged, so all rows in the spool are sent again", folder / "spool.progress")
+        first = self._starts[0] if self._starts else 0
+        self.kept, self.sent, self.was_closed = progress or Progress(first, first, False)
+        self.end = max(self.sent, self._cut_torn_tail())
+        self.notes: dict[str, Any] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self.notes = dict(json.loads((folder / "window.json").read_bytes()))
+        self._record()
+
+    def reopen(self) -> "Spool | None":
+        """After `close`, unless another writer has taken the part."""
+        return Spool.open_if_free(self.folder, self._max_bytes)
+
+    @property
+    def size(self) -> int:
+        return self.end - self._starts[0] if self._starts else 0
+
+    @property
+    def is_synced(self) -> bool:
+        return not self._unsynced
+
+    def note(self, **notes: Any) -> None:
+        """Records what the next writer must know of the acknowledged rows."""
+        if self.notes | notes != self.notes:
+            _replace(self.folder / "window.json", self.notes | notes)
+            self.notes |= notes
 
     def _path(self, start: int) -> Path:
         return self.folder / f"{start:020}.rows"
 
-    def _recent_segments(self) -> list[int]:
-        """A writer that closes touches those whose rows it has sent, so rows age across short-lived ones."""
-        oldest = time.time() - WINDOW_SECONDS
-        return [start for start in self._starts if self._path(start).stat().st_mtime > oldest]
-
     def _cut_torn_tail(self) -> int:
         if not self._starts:
             return 0
-        position, path = self._starts[-1], self._path(self._starts[-1])
-        self.end = position + path.stat().st_size
-        while position < self.end:
-            block = self.read(position, load=False)
+        start, path = self._starts[-1], self._path(self._starts[-1])
+        self.end = start + path.stat().st_size
+        for position, block in self.blocks(start, self.end, load=False):
             if block.is_torn and block.end == self.end:
                 log.warning("%s ends in a torn block, which is dropped: its writer died in mid-write", path)
-                os.truncate(path, position - self._starts[-1])
-                break
-            position = block.end
-        return position
+                os.truncate(path, position - start)
+                return position
+        return self.end
 
-    def _walk(self, position: int, end: int, *, load: bool) -> Iterator[tuple[int, Block]]:
+    def blocks(self, position: int, end: int, *, load: bool = True) -> Iterator[tuple[int, Block]]:
         while position < end:
             block = self.read(position, load=load)
             yield position, block
             position = block.end
 
-    def count_unsent(self) -> int:
-        return sum(block.rows for _, block in self._walk(self.marks.sent, self.end, load=False))
-
-    def acknowledged(self) -> Iterator[tuple[int, RowLog]]:
-        for position, block in self._walk(self.marks.kept, self.marks.sent, load=True):
-            if block.log is None:
-                log.warning("rows that the server has acknowledged cannot be checked: %s", block.damage)
-            else:
-                yield position, block.log
-
     def read(self, position: int, *, load: bool = True) -> Block:
-        """The block at a position before ``end``. Damage that hides the number of rows counts as one row."""
+        """The block at a position before ``end``. Damage that hides the number of rows counts as one row.
+
+        An OSError, such as a lack of descriptors, says nothing about the rows, and is raised.
+        """
         index = bisect.bisect_right(self._starts, position)
         limit = self._starts[index] if index < len(self._starts) else self.end
         path = self._path(self._starts[index - 1] if index else position)
         offset = position - int(path.stem)
-        damage = f"{path} is damaged at byte {offset:,}"
+        damage, uncounted = (
+            f"{path} is damaged at byte {offset:,}",
+            "; more rows may be lost than are counted",
+        )
         try:
             with path.open("rb", buffering=0) as segment:
                 file, size = segment.fileno(), min(path.stat().st_size, limit - int(path.stem))
-                head = blocks.read_head(file, offset, position)
+                head = spool_format.read_head(file, offset, position)
                 if head is None:
-                    skipped = blocks.distance_to_next(file, offset, position, size) if offset < size else 0
-                    end = position + skipped if skipped else limit
-                    return Block(end, 1, None, f"{damage}; more rows may be lost than are counted", True)
+                    skipped = (
+                        spool_format.distance_to_next(file, offset, position, size) if offset < size else 0
+                    )
+                    return Block(position + skipped if skipped else limit, 1, None, damage + uncounted, True)
                 if offset + head.size > size:
                     return Block(min(position + head.size, limit), head.rows, None, damage, True)
-                rows = blocks.read_log(file, offset, head) if load else None
+                rows = spool_format.read_log(file, offset, head) if load else None
                 return Block(position + head.size, head.rows, rows, damage if load and not rows else None)
-        except OSError as error:
-            return Block(limit, 1, None, f"{error}; more rows may be lost than are counted")
+        except FileNotFoundError:
+            return Block(limit, 1, None, f"{path} is missing{uncounted}")
 
     def append(self, rows: RowLog) -> None:
         """All of the rows or, with an OSError, none."""
-        pieces = blocks.encode(rows, self.end)
+        pieces = spool_format.encode(rows, self.end)
         size = sum(map(len, pieces))
         if self._writing is None or self.end + size - self._starts[-1] > self._segment_bytes:
             self._begin_segment()
         assert self._writing is not None
-        # Unsent rows come before the replay window.
+        # When room is short, unsent rows come before those that the server has acknowledged.
         first_to_stay = bisect.bisect_left(self._starts, self.end + size - self._max_bytes)
-        self._delete_segments(before=min([self.marks.sent, *self._starts[first_to_stay:]]))
+        self._delete_segments(before=min([self.sent, *self._starts[first_to_stay:]]))
         start = offset = self.end - self._starts[-1]
         try:
             for piece in [memoryview(piece) for piece in pieces]:
@@ -144,7 +221,7 @@ class Spool:
             with suppress(OSError):
                 os.ftruncate(self._writing, start)
             self._end_segment()  # so that it can be deleted once its rows are sent
-            self._delete_segments(before=self.marks.sent)
+            self._delete_segments(before=self.sent)
             raise
         self.end += size
         self._unsynced.add(self._path(self._starts[-1]))
@@ -161,25 +238,39 @@ class Spool:
             file, self._writing = self._writing, None
             os.close(file)
 
-    def advance(self, marks: Marks) -> None:
+    def advance(self, kept: int, sent: int) -> None:
         """Records progress, deletes what is no longer needed, and has the disk catch up."""
-        if (marks := Marks(*map(max, marks, self.marks))) != self.marks:
-            self.marks = marks
-            if marks.kept == self.end:
+        if kept > self.kept or sent > self.sent or self._progress_error:
+            self.kept, self.sent = max(kept, self.kept), max(sent, self.sent)
+            if self.kept == self.end:
                 self._end_segment()
-            self._progress.write(marks)
-            self._delete_segments(before=marks.kept)
+            self._record()
+            self._delete_segments(before=self.kept)
         if self._unsynced and not self._is_syncing and time.monotonic() > self._synced_at + _SYNC_INTERVAL:
             self._is_syncing, self._synced_at = True, time.monotonic()
             paths, self._unsynced = self._unsynced, set()
-            spawn("spool-sync", self._sync, paths)
+            try:
+                spawn("spool-sync", self._sync, paths)
+            except RuntimeError:
+                self._sync(paths)
+
+    def _record(self, *, is_closed: bool = False, sync: bool = False) -> None:
+        try:
+            os.pwrite(self._progress_file, Progress(self.kept, self.sent, is_closed).pack(), 0)
+            if sync:
+                os.fsync(self._progress_file)
+        except OSError as error:
+            if self._progress_error is None:
+                log.error("the spool %s cannot record which rows are stored: %s", self.folder, error)
+            self._progress_error = error
+        else:
+            self._progress_error = None
 
     def _delete_segments(self, before: int) -> None:
         ends = [*self._starts[1:], *([self.end] if self._writing is None and self._starts else [])]
         if count := bisect.bisect_right(ends, before):
-            self.marks = self.marks.at_least(ends[count - 1])
-            # On disk first, or after a power cut the segments would seem to have gone missing.
-            self._progress.write(self.marks, sync=True)
+            self.kept = max(self.kept, ends[count - 1])
+            self._record(sync=True)  # first, or after a power cut the segments would seem to be missing
             for start in self._starts[:count]:
                 with suppress(OSError):
                     self._path(start).unlink()
@@ -188,7 +279,7 @@ class Spool:
     def _sync(self, paths: set[Path]) -> None:
         for path in paths:
             try:
-                with opened(path, os.O_RDONLY) as file:
+                with _opened(path, os.O_RDONLY) as file:
                     os.fsync(file)
             except FileNotFoundError:
                 pass
@@ -197,59 +288,58 @@ class Spool:
         self._is_syncing = False
 
     def close(self, *, is_clean: bool) -> None:
-        """After a close that is not clean, the window is checked however much later the next writer comes."""
+        """``is_clean`` says that the server was seen to have all the rows that it has acknowledged."""
         self._sync(self._unsynced)
-        for start, end in itertools.pairwise([*self._starts, self.end]):
-            if max(start, self._sent_before) < min(end, self.marks.sent):
-                with suppress(OSError):
-                    os.utime(self._path(start))
-        self._progress.write(self.marks, is_closed=is_clean, sync=True)
+        self._record(is_closed=is_clean, sync=True)
         self.abandon()
+        if self._progress_error is not None:
+            raise SpoolError(
+                f"the spool {self.folder} cannot record which rows are stored ({self._progress_error}),"
+                " so its next writer may send some again, and undo later changes to them"
+            )
 
     def abandon(self) -> None:
         """Lets go of the files without a word to them, as a forked child must."""
         self._end_segment()
         self._held.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_held"):
-            self.abandon()
+    __del__ = abandon
 
 
-@dataclass(frozen=True)
-class ClosedSpool:
-    """Watches a pool's deletions for a writer that is gone, so that the next does not undo them."""
-
-    folder: Path
-
-    @contextmanager
-    def __call__(self, can_wait: bool) -> Iterator[None]:
-        with suppress(SpoolError, OSError), Progress.claim(self.folder) as progress:
-            marks, is_closed = progress.read(0)
-            progress.write(Marks.all_at(marks.sent), is_closed=is_closed, sync=True)
-        yield
+def _has_work_left(part: Path) -> bool:
+    with suppress(FileNotFoundError):
+        ends = (int(path.stem) + path.stat().st_size for path in part.glob(_SEGMENT_NAMES))
+        if end := max(ends, default=0):
+            progress = Progress.parse((part / "spool.progress").read_bytes())
+            return progress is None or progress.sent < end or not progress.is_closed
+    return False
 
 
-def _require_made_for(folder: Path, database: str | None) -> None:
-    path = folder / "spool.json"
-    wanted = {"format": blocks.FORMAT, "model": "table" if database else "tree", "database": database}
-    if not path.exists():
-        if any(folder.glob("*.rows")):
-            raise SpoolError(
-                f"{path} is missing, so nothing says which database the rows in {folder} are for"
-            )
-        draft = path.with_suffix(".json.new")
-        with draft.open("w") as file:
-            json.dump(wanted, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+def _replace(path: Path, content: object) -> None:
+    draft = path.with_suffix(f".{os.getpid()}.{time.monotonic_ns()}")
+    with _opened(draft, os.O_WRONLY | os.O_CREAT) as file:
+        os.write(file, json.dumps(content).encode())
+        os.fsync(file)
+    draft.replace(path)
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    file = os.open(path, flags, 0o600)
     try:
-        found = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise SpoolError(f"{path} is damaged; for this pool it would hold {json.dumps(wanted)}") from error
-    if found != wanted:
-        raise SpoolError(
-            f"the spool {folder} was made for {json.dumps(found)}, not for {json.dumps(wanted)};"
-            " use another folder"
-        )
+        yield file
+    finally:
+        os.close(file)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    with _opened(path, os.O_RDWR | os.O_CREAT) as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        owner = os.getpid()
+        try:
+            yield file
+        finally:
+            # Closing is not enough: a subprocess that is just starting shares the lock until its exec.
+            if os.getpid() == owner:
+                fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,136 +1,111 @@
-"""The replay window: rows that the server has acknowledged, but that a crash could still take from it."""
+"""A spool's window: the rows in it that are acknowledged, and may not be on the server's disk yet.
 
-import math
+While a writer runs, the pool's log has these rows too. The window carries them over to the next process.
+"""
+
+import logging
+import time
 from collections import deque
-from collections.abc import Iterable
-from itertools import chain, islice
-from time import monotonic
+from collections.abc import Iterator
 
 from iotpool.cluster.executor import Executor
-from iotpool.data.accumulate import RowLog
-from iotpool.writer.receipts import PackedLog, Receipt
+from iotpool.cluster.node import ServerRun
+from iotpool.data.accumulate import RowLog, to_batches
+from iotpool.ingest.checkpoints import Checkpointer
+from iotpool.ingest.inserter import Inserter
+from iotpool.ingest.unflushed import Entry
+from iotpool.protocol.connection import Connection
+from iotpool.protocol.tablets import encode
+from iotpool.schema.cache import targets_of
+from iotpool.writer.spool import Spool
 
-WINDOW_SECONDS = 600.0
-WINDOW_BYTES = 32 * 2**20
-RESERVE_SECONDS = 86_400.0
-# Lanes finish out of order, so the first receipt need not have the first rows.
-_MOST_OVERTAKERS = 256
+log = logging.getLogger("iotpool.writer")
+
+_CHUNK_BYTES = 2**22
+_NOTED_CLIENTS = 64
 
 
 class Window:
-    """Holds receipts, and does no I/O. The flow's lock guards it.
+    """Keeps a spool's marks in step with the pool's log. Whoever may use the spool may use this."""
 
-    A server writes its log only after a second of quiet or 10 MiB, so a steady trickle stays in its memory
-    for hours. Hence receipts that are no longer ``recent`` stay in the ``reserve`` while the stream goes on.
-    """
+    def __init__(self, spool: Spool, inserter: Inserter, checkpointer: Checkpointer) -> None:
+        self._spool, self._inserter, self._checkpointer = spool, inserter, checkpointer
+        self.is_inherited = spool.kept < spool.sent
+        """Whether it has rows of an earlier writer that the log does not have yet."""
+        self._ends: deque[tuple[int, int]] = (
+            deque()
+        )  # an entry's number, and the rows before it as a position
+        self._noted_runs: list[ServerRun] = []
 
-    def __init__(self, caller: Executor) -> None:
-        self.recent: deque[Receipt] = deque()
-        self.reserve: deque[Receipt] = deque()
-        self.deleting = 0
-        """How many statements that may delete rows are running."""
-        self.has_deletions = False
-        self.has_overflowed = False
-        """Whether rows that may not be durable have left for want of room."""
-        self.is_frozen = False
-        """While it is being mended, nothing leaves."""
-        self.interruptions = 0
-        """The least of all receipts."""
-        self._caller = caller
-        self._size = 0
+    def advance(self, sent: int) -> None:
+        """All rows before this position are acknowledged."""
+        spool, unflushed, kept = self._spool, self._checkpointer.log, 0
+        if sent > spool.sent:
+            self._ends.append((unflushed.end, sent))
+        while not self.is_inherited and self._ends and self._ends[0][0] <= unflushed.first:
+            kept = self._ends.popleft()[1]
+        spool.advance(kept, sent)
+        if spool.sent - spool.kept > spool.room // 2:
+            self._checkpointer.request_checkpoint()
+        if spool.kept < spool.sent and not self.is_inherited:
+            self._note_server()
 
-    def __bool__(self) -> bool:
-        return bool(self.recent)
+    def note_deletion(self) -> None:
+        self._spool.note(deleted_before=self._spool.end)
 
-    @property
-    def is_in_doubt(self) -> bool:
-        return bool(self.recent) and self._caller.interruptions != self.interruptions
+    def _note_server(self) -> None:
+        """Lets the next writer exclude a restart since the server was last known to have these rows."""
+        runs = _runs(self._inserter.executor)
+        if runs != self._noted_runs and not self._checkpointer.is_in_doubt:
+            signs = [
+                [run.session_id, run.latest_query_id(), sorted(run.clients)[:_NOTED_CLIENTS]] for run in runs
+            ]
+            self._spool.note(servers=signs)
+            self._noted_runs = runs
 
-    @property
-    def needs_mending(self) -> bool:
-        return not self.deleting and (self.has_deletions or self.is_in_doubt)
+    def read_inherited(self) -> Iterator[tuple[RowLog, bool]]:
+        """The rows in chunks, each with whether a pool may have deleted some of them."""
+        spool, chunk = self._spool, RowLog()
+        deleted_before = spool.notes.get("deleted_before", 0)
+        for position, block in spool.blocks(spool.kept, spool.sent):
+            if block.rows is None:
+                log.warning("rows that the server has acknowledged cannot be checked: %s", block.damage)
+            else:
+                chunk.extend(block.rows)
+            if chunk.size > _CHUNK_BYTES or block.end >= spool.sent or position < deleted_before <= block.end:
+                yield chunk, position < deleted_before
+                chunk = RowLog()
 
-    @property
-    def rows(self) -> int:
-        return sum(receipt.packed.rows for receipt in self.recent)
+    def inherit(self, chunks: list[tuple[RowLog, bool]]) -> None:
+        """Puts the rows into the log, which compares them with the server if that may have restarted."""
+        inserter, checkpointer = self._inserter, self._checkpointer
+        executor, entries, places = inserter.executor, [], set()
+        for rows, may_be_deleted in chunks:
+            if bad_times := rows.retime(executor.server.precision):
+                rows = rows.select([row not in bad_times for row in range(rows.rows)])
+            for group in inserter.requests(
+                inserter.prepare(to_batches(rows, bool(executor.database))).batches
+            ):
+                if request := encode(group, 2**31 - 1):
+                    is_doubtful = may_be_deleted or checkpointer.has_deleted
+                    entries.append(
+                        Entry(request, executor.database, inserter.owner, time.time(), True, is_doubtful)
+                    )
+                    places |= {executor.database or path for batch in group for path in targets_of(batch)}
+        has_restarted = not executor.call(self._is_same_server, resend=True)
+        end = checkpointer.adopt(entries, list(places), may_have_restarted=has_restarted)
+        self._ends.appendleft((end, self._spool.sent))
+        self.is_inherited = False
 
-    def logs(self) -> list[RowLog]:
-        return [receipt.packed.unpack() for receipt in self.recent if receipt.packed.rows]
-
-    def first_positions(self, default: int) -> tuple[int, int]:
-        """Where in the spool the reserve begins, and where the recent rows do."""
-        recent = _first_position(self.recent, default)
-        return _first_position(self.reserve, recent), recent
-
-    def add(self, receipt: Receipt) -> None:
-        receipt.is_unbroken = receipt.interruptions == self._caller.interruptions
-        self._keep(receipt, self.recent)
-        self.expire()
-
-    def inherit(self, logs: Iterable[tuple[int, RowLog]], *, recent_from: int, was_closed: bool) -> None:
-        """Takes on an earlier writer's window. If that died, the server may have gone down with it."""
-        outages = self._caller.outages if was_closed else -1
-        for position, rows in logs:
-            receipt = Receipt(position, -1, outages, is_unbroken=was_closed)
-            receipt.packed = PackedLog(rows)
-            self._keep(receipt, self.reserve if position < recent_from else self.recent)
-
-    def _keep(self, receipt: Receipt, receipts: deque[Receipt]) -> None:
-        receipt.acknowledged_at = monotonic()
-        if not self.recent or receipt.interruptions < self.interruptions:
-            self.interruptions = receipt.interruptions
-        receipts.append(receipt)
-        self._size += receipt.size
-
-    def repack(self, receipt: Receipt, packed: PackedLog) -> None:
-        self._size += packed.size - receipt.packed.size
-        receipt.packed = packed
-
-    def renew(self, count: int) -> None:
-        """The last ``count`` receipts are being resent, so the server's log will have them out of order."""
-        while len(self.recent) < count:
-            self.recent.appendleft(self.reserve.pop())
-        for receipt in islice(reversed(self.recent), count):
-            receipt.is_rewrite, receipt.acknowledged_at = True, monotonic()
-
-    def vouch(self, interruptions: int, outages: int) -> None:
-        """The server had every row when the caller's counts stood here."""
-        for receipt in chain(self.reserve, self.recent):
-            receipt.interruptions, receipt.outages, receipt.is_unbroken = interruptions, outages, True
-        self.interruptions = interruptions
-        self._drop_overdue()
-
-    def expire(self) -> None:
-        """Nothing leaves while it is in doubt, however long the outage."""
-        if self._is_overdue() and not self.is_frozen and not self.is_in_doubt:
-            self._drop_overdue()
-
-    def release(self, before: float) -> None:
-        """What was acknowledged before this moment has become durable."""
-        if not self.is_frozen:
-            self._drop_older(self.reserve, before)
-            self._drop_older(self.recent, before)
-
-    def _is_overdue(self) -> bool:
-        if not self.recent:
-            return bool(self.reserve)
-        return self._size > WINDOW_BYTES or self.recent[0].acknowledged_at < monotonic() - WINDOW_SECONDS
-
-    def _drop_overdue(self) -> None:
-        now = monotonic()
-        while self.recent and self.recent[0].acknowledged_at < now - WINDOW_SECONDS:
-            self.reserve.append(self.recent.popleft())
-        while self._size > WINDOW_BYTES:
-            self._size -= (self.reserve or self.recent).popleft().size
-            self.has_overflowed = True
-        # A server flushes what has not been written to for ten minutes.
-        self._drop_older(self.reserve, now - RESERVE_SECONDS if self.recent else math.inf)
-
-    def _drop_older(self, receipts: deque[Receipt], moment: float) -> None:
-        while receipts and receipts[0].acknowledged_at < moment:
-            self._size -= receipts.popleft().size
-            self.has_overflowed = False
+    def _is_same_server(self, connection: Connection) -> bool:
+        match self._spool.notes.get("servers"):
+            case [[int(session_id), int(query_id), list(clients)]] if (
+                len(_runs(self._inserter.executor)) == 1
+            ):
+                noted = ServerRun(session_id, query_id, frozenset(clients))
+                return noted.goes_on_in(ServerRun.of(connection), connection)
+        return False
 
 
-def _first_position(receipts: deque[Receipt], default: int) -> int:
-    return min([default, *[receipt.position for receipt in islice(receipts, _MOST_OVERTAKERS)]])
+def _runs(executor: Executor) -> list[ServerRun]:
+    return [run for node in executor.cluster.nodes.values() for run in node.runs]

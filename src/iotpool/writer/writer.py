@@ -4,23 +4,26 @@ import logging
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Self
+from typing import Any, Self
 
 from iotpool.client import Client
-from iotpool.cluster.flush import Checkpoints
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.types import Types
-from iotpool.errors import DataError, OutcomeUnknown, PoolClosed, PoolTimeout, WriteError
-from iotpool.pool.process import after_fork, at_exit
-from iotpool.writer.engine import Engine
-from iotpool.writer.failures import count_rows
-from iotpool.writer.flow import Flow, WriterStats
-from iotpool.writer.reporter import Reporter
-from iotpool.writer.spool import Spool
+from iotpool.errors import DataError, Error, PoolClosed, PoolTimeout, WriteError
+from iotpool.ingest.failures import Failure, NotDrained, count_rows, not_on_disk
+from iotpool.pool.process import after_fork, at_exit, exit_deadline, spawn
+from iotpool.writer.buffer import Buffer, WriterStats
+from iotpool.writer.dispatcher import Dispatcher
+from iotpool.writer.errors import Reporter
+from iotpool.writer.spool import Spool, SpoolError, SpoolFolder
 
 log = logging.getLogger("iotpool.writer")
 
@@ -32,10 +35,10 @@ EXIT_PATIENCE = 10.0
 
 _RIPE_BYTES = 2**22
 _STRIDE_BYTES = 2**19
-_MOST_LANES = 32
 _FEWEST_BYTES = 4096
-_MOST_CHECKPOINTS = 8
 _DROP_WARNING_INTERVAL = 60.0
+_ADOPTION_INTERVAL = 2.0
+_COUNTS = "accepted", "stored", "failed", "pending", "replayed", "spool_bytes"
 
 
 class Writer(RowAccumulator):
@@ -56,7 +59,9 @@ class Writer(RowAccumulator):
         spool_bytes: int = SPOOL_BYTES,
         types: Types | None = None,
         aligned: bool = True,
+        abandoned: Spool | None = None,
     ) -> None:
+        """With ``abandoned``, the part of a worker that is gone, it only sends the rows of that."""
         if not 0 <= max_delay < math.inf:
             raise ValueError(f"max_delay must be 0 or more seconds, not {max_delay}")
         if not _FEWEST_BYTES <= min(max_bytes, spool_bytes) <= max(max_bytes, spool_bytes) < 2**62:
@@ -69,33 +74,52 @@ class Writer(RowAccumulator):
         self._client, self._settings = client, client.caller.settings
         self._max_delay, self._max_bytes = max_delay, int(max_bytes)
         self._when_full, self._on_error = on_full, on_error
-        self._spool = None
+        self._folder = None
         if spool is not None:
-            self._spool = Spool(Path(spool).absolute(), self._settings.database, int(spool_bytes))
-        self._capacity = min(self._max_bytes // 2, self._spool.room) if self._spool else self._max_bytes
-        self.ripe_size = min(_RIPE_BYTES, self._capacity // 8)
+            self._folder = SpoolFolder(Path(spool).absolute(), self._settings.database, int(spool_bytes))
         self.stride = _STRIDE_BYTES
         self._wanted = 0
-        self._why_closed = ""
         self._warned_at = -math.inf
-        # One for each session of all nodes, up to where more would only make the batches smaller.
-        self._lane_count = min(client.caller.pool.stats().max_size, _MOST_LANES)
-        self._assemble()
+        self._closing = threading.RLock()
+        self._assemble(abandoned or (self._folder.claim() if self._folder else None))
+        if abandoned is None:
+            self._watch_folder()
         after_fork(self, Writer._after_fork)
+        at_exit(self, Writer._send_now, first=True)
         at_exit(self, Writer._at_exit)
 
-    def _assemble(self) -> None:
-        self._flow = Flow(self, self._lane_count, self._max_bytes)
-        self._reporter = Reporter(self._flow, self._on_error)
-        self._closing = threading.RLock()
-        self._engine = Engine(self._client, self, self._flow, self._reporter, self._spool, self._max_delay)
+    def _assemble(self, spool: Spool | None) -> None:
+        self._spool, self._needs_spool = spool, False
+        self._capacity = min(self._max_bytes // 2, spool.room) if spool else self._max_bytes
+        self.ripe_size = min(_RIPE_BYTES, self._capacity // 8)
+        self._adopted: list[Writer] = []
+        self._adopted_counts = dict.fromkeys(_COUNTS, 0)
+        self._has_ended = threading.Event()
+        self._buffer = buffer = Buffer(self, self._max_bytes)
+        self._reporter = Reporter(buffer, self._on_error)
+        self._dispatcher = Dispatcher(
+            self._client, self, buffer, self._reporter, self._folder, spool, self._max_delay
+        )
 
     def stats(self) -> WriterStats:
-        return self._flow.stats()
+        """With a spool, they include the rows that it has taken over from workers that are gone."""
+        with self._buffer.lock:
+            own, ended, others = self._buffer.stats(), self._adopted_counts, self._adopted
+        everyone = [own, *[other.stats() for other in others]]
+        totals: dict[str, Any] = {
+            name: sum([getattr(each, name) for each in everyone], ended[name]) for name in _COUNTS
+        }
+        return replace(own, **totals, oldest_pending=max([each.oldest_pending for each in everyone]))
 
     def room(self) -> Future[None]:
         """Done when a `try_write` that returned False is worth repeating."""
-        return self._flow.room(self._wanted)
+        return self._buffer.room(self._wanted)
+
+    def spooled(self) -> Future[None]:
+        """Done when the rows written so far are in the spool, where they outlast this process."""
+        if self._folder is None:
+            raise SpoolError("this writer has no spool; give it one with pool.writer(spool=FOLDER)")
+        return self._dispatcher.spooled()
 
     def flush(self, timeout: float | None = None, *, durable: bool = False) -> None:
         """Wait until the rows written so far are stored, and with ``durable`` on the server's disk.
@@ -104,15 +128,21 @@ class Writer(RowAccumulator):
         `NotDrained` after ``timeout``, or with none once nothing has moved for the pool's ``retry_timeout``
         and ``request_timeout`` together; the writer then keeps the rows and goes on.
         """
-        deadline, written = _deadline(timeout), self._flow.written
+        deadline = _deadline(timeout)
+        patience = self._patience(deadline)
         if durable:
-            self._make_durable(written, deadline)
-        else:
-            self._drain(written, deadline)
-        self._raise_failures()
+            self._client.checkpointer.require_flush(min(deadline, monotonic() + patience))
+        self._drain(deadline, patience, checkpoint=durable)
+        for other in self._adopted:
+            other.flush(None if timeout is None else max(deadline - monotonic(), 0), durable=durable)
+        if not self._reporter.is_calling:
+            self._reporter.raise_failures(queued_too=False)
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
-        """Take no more rows, and wait for those taken. Any still left stay in the spool, or fail."""
+        """Take no more rows, and wait until those taken are on the server's disk, if the user may FLUSH.
+
+        Rows that are still unsent when time runs out stay in the spool, or fail.
+        """
         deadline = _deadline(timeout)
         self._close(deadline, self._patience(deadline))
 
@@ -126,100 +156,182 @@ class Writer(RowAccumulator):
         return f"<Writer: {self.stats()}>"
 
     def _on_growth(self) -> None:
-        self._engine.dispatcher.note_rows()
-        if self._flow.run is None:
-            self._engine.start()
+        self._dispatcher.note_rows()
 
     def _on_full(self, size: int, wait: bool) -> bool | None:
-        flow = self._flow
-        with flow.lock:
-            if flow.is_closed:
-                raise PoolClosed("the writer is closed" + self._why_closed)
+        if self._needs_spool:
+            with self._closing:
+                if self._needs_spool and self._folder is not None and not self._buffer.is_closed:
+                    self._assemble(self._folder.claim())
+                    self._watch_folder()
+        buffer = self._buffer
+        with buffer.lock:
+            if buffer.is_closed:
+                raise PoolClosed("the writer is closed")
             if size > self._capacity:
                 raise DataError(
                     f"the row takes {size:,} bytes, and the writer holds {self._capacity:,} in all"
                 )
-            if flow.has_room(size):
+            if buffer.has_room(size):
                 return None
-            if self.log:
-                self._engine.start()  # Ctrl-C may have come between a row and `_on_growth`.
-                self._engine.dispatcher.hurry()
+            self._send_now()
             if self._when_full == "raise":
-                raise PoolTimeout(f"the writer is full, with {count_rows(flow.stats().pending)} pending")
+                raise PoolTimeout(f"the writer is full, with {count_rows(buffer.stats().pending)} pending")
             if self._when_full == "drop":
-                flow.dropped += 1
+                buffer.dropped += 1
                 if monotonic() > self._warned_at + _DROP_WARNING_INTERVAL:
                     self._warned_at = monotonic()
-                    log.warning("the writer is full, and has dropped %s so far", count_rows(flow.dropped))
+                    log.warning("the writer is full, and has dropped %s so far", count_rows(buffer.dropped))
                 return True
             if self._reporter.is_calling:  # It would wait for the room that its own report takes.
                 self.limit = self.log.size + size
             elif wait:
-                flow.progress.wait()
+                buffer.progress.wait()
             else:
                 self._wanted = size
                 return False
             return None
+
+    def _send_now(self) -> None:
+        if self._buffer.settled.row < self._buffer.written:
+            self._dispatcher.hurry()
 
     def _patience(self, deadline: float) -> float:
         """How long nothing may move. Only a wait without a deadline needs such a bound."""
         settings = self._settings
         return settings.retry_timeout + settings.request_timeout if deadline == math.inf else math.inf
 
-    def _drain(self, written: int, deadline: float) -> None:
-        if not self._engine.drain(written, deadline, self._patience(deadline)):
-            raise self._engine.why_not_drained(written)
+    def _drain(self, deadline: float, patience: float, *, checkpoint: bool) -> None:
+        """Waits until the rows so far are settled, a crash has taken none, and all failures are told."""
+        buffer, reporter, dispatcher = self._buffer, self._reporter, self._dispatcher
+        written, checkpointer = buffer.written, self._client.checkpointer
+        if dispatcher.is_finished:
+            if pending := buffer.stats().pending:
+                raise NotDrained(
+                    f"the writer is closed, with {count_rows(pending)} in its spool", count=pending
+                )
+            return
+        self._send_now()
+        if not self._wait(
+            lambda: buffer.settled.row >= written and not dispatcher.is_inheriting, deadline, patience
+        ):
+            count = min(buffer.stats().pending, written - buffer.settled.row)
+            raise NotDrained(
+                f"{count_rows(count)} not stored yet: {self._obstacle()}", count=count
+            ) from buffer.last_error
+        try:
+            if written or (self._spool and self._spool.kept < self._spool.sent):
+                until = min(deadline, monotonic() + patience)
+                (checkpointer.checkpoint if checkpoint else checkpointer.recover)(until)
+        except Error as error:
+            raise not_on_disk(error) from error
+        added = 0 if reporter.is_calling else reporter.added
+        if not self._wait(lambda: reporter.told >= added, deadline, patience):
+            raise NotDrained("the writer is still calling on_error")
 
-    def _make_durable(self, written: int, deadline: float) -> None:
-        checkpoints = Checkpoints(self._client.caller)
-        until = None if deadline == math.inf else deadline
-        checkpoints.require(until)
-        for _ in range(_MOST_CHECKPOINTS):
-            self._drain(written, deadline)
-            began = monotonic()
-            if checkpoints.take(until):
-                return self._engine.note_durable(began)
-        raise OutcomeUnknown("the rows are stored, but connections kept breaking around the FLUSH")
+    def _wait(self, is_done: Callable[[], bool], deadline: float, patience: float) -> bool:
+        """Gives up at the deadline, or when nothing has moved for ``patience``."""
+        buffer, began = self._buffer, monotonic()
+        with buffer.lock:
+            while not is_done():
+                seconds = min(deadline, max(began, buffer.moved_at) + patience) - monotonic()
+                if seconds <= 0 or self._dispatcher.is_finished:
+                    return False
+                buffer.progress.wait(min(seconds, 1))
+        return True
 
-    def _raise_failures(self) -> None:
-        if not self._reporter.is_calling and (error := self._reporter.collect().as_error()):
-            raise error
+    def _obstacle(self) -> str:
+        errors = [pool.last_error for pool in self._client.caller.pool.pools.values()]
+        error = next(filter(None, [self._buffer.last_error, *errors]), None)
+        return f"time ran out ({error})" if error else "time ran out"
 
     def _close(self, deadline: float, patience: float) -> None:
-        flow = self._flow
-        with flow.lock:
-            flow.is_closed = True
-            flow.rebalance()
+        buffer, reporter = self._buffer, self._reporter
+        with buffer.lock:
+            buffer.is_closed = True
+            buffer.rebalance()
         # A second closer waits for the first, except in a callback that the first is waiting for.
-        seconds = 0 if self._reporter.is_calling else min(deadline - monotonic(), threading.TIMEOUT_MAX)
+        seconds = 0 if reporter.is_calling else min(deadline - monotonic(), threading.TIMEOUT_MAX)
         if not self._closing.acquire(timeout=max(seconds, 0)):
             return
-        try:
-            if not self._engine.is_finished:
-                self._engine.drain(flow.written, deadline, patience)
-                self._engine.finish()
-            self._raise_failures()
-        finally:
-            self._closing.release()
+        with ExitStack() as stack:
+            stack.callback(self._closing.release)
+            if not reporter.is_calling:
+                stack.callback(reporter.raise_failures, queued_too=True)
+            if self._dispatcher.is_finished:
+                return
+            self._has_ended.set()
+            for other in self._adopted:
+                stack.callback(other._close, deadline, patience)
+            is_verified = False
+            try:
+                self._drain(deadline, patience, checkpoint=self._settings.durable)
+                is_verified = True
+            except NotDrained as error:
+                if self._spool is None and not buffer.stats().pending and reporter.told >= reporter.added:
+                    reporter.tell_and_keep(Failure(error))
+            unsent = NotDrained(f"the writer was closed, and {self._obstacle()}")
+            self._dispatcher.finish(unsent, is_verified=is_verified)
+
+    def _watch_folder(self) -> None:
+        if self._folder is not None:
+            self._adopt_abandoned_parts()
+            with suppress(RuntimeError):
+                spawn("spool-parts", _watch_folder, weakref.ref(self), self._has_ended)
+
+    def _adopt_abandoned_parts(self) -> None:
+        """Gives each part of a worker that is gone a writer of its own, until its rows are stored."""
+        assert self._folder is not None
+        for other in self._adopted:
+            if not other._buffer.waiting and not other._dispatcher.is_inheriting:
+                try:
+                    other.close()
+                except WriteError as error:
+                    self._reporter.keep(Failure(error, error.count, rows=partial(list, error.rows)))
+                stats = replace(other.stats(), spool_bytes=0)
+                with self._buffer.lock:
+                    self._adopted = [each for each in self._adopted if each is not other]
+                    self._adopted_counts = {
+                        name: self._adopted_counts[name] + getattr(stats, name) for name in _COUNTS
+                    }
+        with self._closing:
+            for part in () if self._buffer.is_closed else self._folder.claim_abandoned():
+                other = Writer(
+                    self._client,
+                    max_bytes=self._max_bytes,
+                    on_error=self._on_error,
+                    spool=self._folder.path,
+                    spool_bytes=self._folder.max_bytes,
+                    abandoned=part,
+                )
+                self._adopted = [*self._adopted, other]
 
     def _at_exit(self) -> None:
         try:
-            self._close(monotonic() + CLOSE_TIMEOUT, EXIT_PATIENCE)
-        except WriteError as error:
+            self._close(exit_deadline(CLOSE_TIMEOUT), EXIT_PATIENCE)
+        except Error as error:
             log.error("at exit, %s", error)
 
     def _after_fork(self) -> None:
-        """The rows so far are the parent's to send, and so is the spool."""
-        is_closed = self._flow.is_closed
-        if self._spool:
+        """The rows so far are the parent's to send. The child takes a part of the spool at its first row."""
+        is_closed = self._buffer.is_closed
+        if self._spool is not None:
             self._spool.abandon()
-            self._spool, is_closed = None, True
-            self._why_closed = ": its spool belongs to the parent process"
-        self._engine.stop_watching()
         self.take()
-        self._assemble()
-        self._flow.is_closed = is_closed
-        self._flow.rebalance()
+        self._closing = threading.RLock()
+        self._assemble(None)
+        self._buffer.is_closed, self._needs_spool = is_closed, self._folder is not None
+        if is_closed or self._needs_spool:
+            self.limit = -1
+
+
+def _watch_folder(reference: "weakref.ref[Writer]", has_ended: threading.Event) -> None:
+    while not has_ended.wait(_ADOPTION_INTERVAL) and (writer := reference()) is not None:
+        try:
+            writer._adopt_abandoned_parts()
+        except (OSError, Error) as error:
+            log.warning("the rows that another worker has left in the spool must wait: %s", error)
+        del writer
 
 
 def _deadline(timeout: float | None) -> float:

@@ -1,4 +1,22 @@
-"""A `RowLog` as a checksummed block of a spool's segment. docs/writer.md describes the format."""
+"""The files of a spool, in format 2. Numbers are little-endian, and checksums are CRC-32.
+
+A *position* counts the bytes that a part of the spool has ever taken.
+
+``spool.json``
+    ``format``, ``model`` and ``database``. Only the folder itself has it, and ``failed*.jsonl``.
+``spool.progress``
+    The u64 positions at which the acknowledged rows begin (twice) and the unsent rows do, a byte that is 1
+    after a clean close, and their checksum. The part's writer holds a ``flock`` on it.
+``window.json``
+    ``servers``: the signs of the server's run when it last had the acknowledged rows. ``deleted_before``:
+    the position before which the pool may have deleted rows.
+``<position, 20 digits>.rows``
+    A segment of blocks. A block's head is ``iotpool`` and the byte 1; u64 position; u64 size of the rows;
+    u32 size of the names; u32 number of rows; u32 checksum of names and rows; u32 checksum of the head so
+    far. The names are the JSON ``[origins, layouts]`` of a `RowLog`, and the rows are its ``dump``.
+
+Format 1 has no further parts, no ``window.json`` and one kind of cell less, so it is read as it is.
+"""
 
 import json
 import os
@@ -8,15 +26,36 @@ from typing import Any, NamedTuple
 
 from iotpool.data.accumulate import RowLog
 
-FORMAT = 1
+FORMAT = 2
 
-_MAGIC = b"iotpool" + bytes([FORMAT])
+_MAGIC = b"iotpool\1"
+_PROGRESS = struct.Struct("<QQQ?")
 _HEAD = struct.Struct("<8sQQIII")
 _CHECKED_HEAD = _HEAD.size + 4
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
+class Progress(NamedTuple):
+    """How far a part's rows have got."""
+
+    kept: int
+    sent: int
+    is_closed: bool
+
+    def pack(self) -> bytes:
+        return with_checksum(_PROGRESS.pack(self.kept, *self))
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Progress | None":
+        if len(data) != _PROGRESS.size + 4 or with_checksum(data[:-4]) != data:
+            return None
+        kept, _, sent, is_closed = _PROGRESS.unpack_from(data)
+        return cls(kept, sent, is_closed)
+
+
 class Head(NamedTuple):
+    """The start of a block."""
+
     magic: bytes
     position: int  # so that a BLOB which holds a block is never taken for one
     data_size: int
@@ -33,18 +72,8 @@ def with_checksum(data: bytes) -> bytes:
     return data + zlib.crc32(data).to_bytes(4, "little")
 
 
-def pack(log: RowLog) -> tuple[bytes, bytes]:
-    """The names and the rows."""
-    return _to_json([log.origins, log.layouts]).encode(), log.dump()
-
-
-def unpack(names: bytes, data: bytes) -> RowLog:
-    origins, layouts = _as_tuples(json.loads(names))
-    return RowLog.load(list(origins), list(layouts), data)
-
-
 def encode(log: RowLog, position: int) -> list[bytes]:
-    names, data = pack(log)
+    names, data = _to_json([log.origins, log.layouts]).encode(), log.dump()
     head = Head(_MAGIC, position, len(data), len(names), log.rows, zlib.crc32(data, zlib.crc32(names)))
     return [with_checksum(_HEAD.pack(*head)) + names, data]
 
@@ -66,7 +95,8 @@ def read_log(file: int, offset: int, head: Head) -> RowLog | None:
     if zlib.crc32(data, zlib.crc32(names)) != head.checksum:
         return None
     try:
-        log = unpack(names, data)
+        origins, layouts = _as_tuples(json.loads(names))
+        log = RowLog.load(list(origins), list(layouts), data)
     except (TypeError, ValueError):
         return None
     return log if log.rows == head.rows else None

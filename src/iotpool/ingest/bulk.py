@@ -1,0 +1,252 @@
+"""A bulk write: the batches of one frame or import, sent as tablets or as TsFiles, whichever is quicker."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NamedTuple
+
+from iotpool.cluster.flush import flush
+from iotpool.cluster.retry import is_transient
+from iotpool.data.batch import Batch
+from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
+from iotpool.ingest.checkpoints import Checkpointer
+from iotpool.ingest.failures import Failure
+from iotpool.ingest.inserter import Inserter, OnDone
+from iotpool.ingest.sender import Sender
+from iotpool.ingest.unflushed import Owner
+from iotpool.schema.cache import targets_of
+from iotpool.schema.cast import Prepared
+from iotpool.schema.rejected import RejectedCells
+from iotpool.tsfile import FileLoader, FilePlan, PlannedFile
+
+Durable = bool | Literal["if_allowed"]
+
+_FILES_IN_FLIGHT = 8  # The server spends part of each load waiting for its disk.
+_MAY_NOT_FLUSH = "the user may not FLUSH (the SYSTEM privilege), so a file could hide later inserts"
+
+
+class _FileScope(NamedTuple):
+    """The files of one plan share no point, so they can travel together."""
+
+    plan: FilePlan
+
+    def overlaps(self, earlier: "_FileScope") -> bool:
+        return self.plan is not earlier.plan
+
+
+class BulkWrite:
+    """Takes prepared batches from one thread, and stores them in order.
+
+    ``on_done`` is called in that thread, once for every row that was sent. Until `close`, rows that a
+    restart takes are simply sent again.
+    """
+
+    def __init__(
+        self,
+        inserter: Inserter,
+        checkpointer: Checkpointer,
+        files: FileLoader,
+        *,
+        method: str,
+        durable: Durable,
+        on_done: OnDone,
+    ) -> None:
+        if durable is True:
+            checkpointer.require_flush()
+        self._checkpointer, self._log, self._files = checkpointer, checkpointer.log, files
+        self._wanted, self._flushes, self._on_done = method, bool(durable), on_done
+        self._heir, self._owner = inserter.owner, Owner(self._note_failure, is_in_progress=True)
+        self._executor = executor = inserter.executor.stoppable()
+        self._inserter = Inserter(executor, inserter.schema, self._log, self._owner)
+        self._sender = Sender("insert", lambda: _FILES_IN_FLIGHT if self._loading else executor.width)
+        self._planner = files.planner()
+        self._first_entry = self._log.end
+        self._last_entry: int | None = None
+        self._failure: Failure | None = None
+        self.exposed = False
+        """Whether the server has restarted, and some acknowledged rows were no longer in the log."""
+        self._loading: set[str] = set()  # the places that files have gone to since the last `drain`
+        self._has_loaded = False
+        self._refusal: str | None = None
+        self._refused: list[Batch] = []
+        self._ineligible = "it was asked for" if method == "tablets" else ""
+        self._points = 0
+
+    @property
+    def method(self) -> str:
+        return "tsfile" if self._has_loaded else "tablets"
+
+    @property
+    def reason(self) -> str:
+        if not self._has_loaded:
+            return self._ineligible or "there was nothing to send"
+        why = "it was asked for" if self._wanted == "tsfile" else "it is quicker, and queries cannot tell"
+        return f"{why}; some rows went as tablets: {self._ineligible}" if self._ineligible else why
+
+    @property
+    def durable(self) -> bool:
+        """Whether all that was sent would survive a crash."""
+        return not self.exposed and (self._last_entry is None or self._last_entry <= self._log.flushed)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a crash may have undone what was acknowledged since the last checkpoint."""
+        return not self.durable and (self.exposed or bool(self._failure) or self._checkpointer.is_in_doubt)
+
+    def plan(self, batches: Sequence[Batch]) -> None:
+        """For a dry run: chooses the method as `send` would, and sends nothing."""
+        self._has_loaded |= self._goes_as_files(batches)
+
+    def send(self, prepared: Prepared) -> None:
+        """Returns with the last requests or files still in flight."""
+        if not prepared.batches:
+            return
+        as_files = self._goes_as_files(prepared.batches)
+        if as_files != bool(self._loading):
+            self.drain()
+        if as_files:
+            self._send_files(prepared.batches)
+        else:
+            self._inserter.submit(prepared, self._sender, self._on_inserted)
+        if prepared.creates:  # The next lookup would take a series that is still being made for missing.
+            self.drain()
+
+    def drain(self) -> None:
+        """Returns when all is acknowledged, and later inserts are sure to overwrite it."""
+        self._sender.wait()
+        if self._loading:
+            self._planner.forget()
+            self._end_load()
+        refused, self._refused = self._refused, []
+        if refused and self._wanted == "tsfile":
+            raise ServerError(str(self._refusal))
+        if refused:
+            # Another client may have given a series another type, into which the server would cast tablets.
+            self._ineligible = str(self._refusal)
+            self._inserter.schema.forget(refused)
+            self._on_inserted(refused, self._inserter.write(refused, self._sender))
+
+    def checkpoint(self) -> bool:
+        """Waits until all is stored and, if that was asked for and is allowed, durable."""
+        self.drain()
+        if self._flushes and not self.durable:
+            self._checkpointer.checkpoint()
+        elif not self.durable:
+            self._checkpointer.recover()
+        if self._failure is not None:
+            raise self._failure.as_error()
+        return self.durable
+
+    def send_all_again(self, windows: Iterable[Sequence[Batch]]) -> None:
+        """Mends `exposed`, for a caller that still has all its rows."""
+        self.exposed = False
+        for batches in windows:
+            self._inserter.write(batches, self._sender)
+        self._last_entry = self._log.end
+
+    def close(self) -> None:
+        """Sends no more. Its rows stay in the log, as the pool's."""
+        self._executor.stop()
+        self._sender.close()
+        self._log.hand_over(self._owner, self._heir, since=self._first_entry)
+        if self._loading and not self._executor.is_cut_off:
+            with suppress(Error):  # The pool's next write tries again.
+                self._end_load()
+
+    def _note_failure(self, failure: Failure) -> None:
+        if failure.count:
+            self._failure = failure
+        else:
+            self.exposed = True
+
+    def _on_inserted(self, parts: Sequence[Batch], rejected: list[RejectedCells]) -> None:
+        self._last_entry = self._log.end
+        self._on_done(parts, rejected)
+
+    def _goes_as_files(self, batches: Sequence[Batch]) -> bool:
+        if self._wanted == "tablets":
+            return False
+        must_gain = self._wanted == "auto"
+        reason = self._refusal or self._planner.ineligible_reason(
+            batches, must_gain=must_gain, earlier_points=self._points
+        )
+        # Asking only now spares small writes the question, and its answer explains any other refusal.
+        if (not reason or "would not say" in reason) and not self._checkpointer.may_flush():
+            reason = _MAY_NOT_FLUSH
+        self._points += sum(batch.points() for batch in batches)
+        if reason and not must_gain:
+            raise DataError(f"method='tsfile' cannot be used: {reason}")
+        self._ineligible = reason or self._ineligible
+        return not reason
+
+    def _send_files(self, batches: Sequence[Batch]) -> None:
+        plan = self._planner.plan(batches)
+        database = self._executor.database
+        places = {database} if database else {path for batch in batches for path in targets_of(batch)}
+        if not self._loading:
+            self._checkpointer.checkpoint()  # After it, nothing in the log can undo the files.
+        if not places <= self._loading:
+            if not self._loading:
+                flush(self._executor, places, late_rows_only=True)  # in case this process dies before `drain`
+            self._loading |= places
+        if plan.pre_inserts and not self._store_ahead(plan.pre_inserts):
+            self._refused += batches
+            return self.drain()
+        if plan.inserted:
+            self._on_done(plan.inserted, [])
+        for file in plan:
+            self._sender.wait(at_most=0 if file.alone else _FILES_IN_FLIGHT - 1)
+            self._sender.submit(partial(self._upload, file), _FileScope(plan), partial(self._on_loaded, file))
+            if file.alone or self._refusal:
+                self._sender.wait()
+            if self._refusal:
+                self._refused += plan.remaining()
+                return self.drain()
+
+    def _store_ahead(self, batches: Sequence[Batch]) -> bool:
+        """Stores the rows that go ahead of files as tablets, durably."""
+        self._sender.wait()
+        flush(self._executor, self._loading, late_rows_only=True)
+        for group in () if self._refusal else self._inserter.requests(batches):
+            if rejected := self._inserter.send(group):
+                self._refusal = f"the server refused the rows that go ahead of a file: {rejected[0].reason}"
+                break
+        self._checkpointer.checkpoint()
+        return not self._refusal
+
+    def _upload(self, file: PlannedFile) -> bool:
+        """False if this file, or an earlier one, was refused."""
+        executor, retry = self._executor, self._executor.retry()
+        while not (self._refusal or executor.is_stopped):
+            try:
+                self._files.upload(file.data, lambda: not executor.is_stopped)
+                return True
+            except Error as error:
+                if is_transient(error):
+                    # No pool paces these attempts, so one that never left must pause too.
+                    never_left = isinstance(error, ConnectError)
+                    retry.pause_or_raise(
+                        OutcomeUnknown(f"a file was not loaded: {error}") if never_left else error
+                    )
+                else:
+                    self._refusal = f"the server refused a file: {error}"
+        return False
+
+    def _on_loaded(self, file: PlannedFile, is_loaded: bool) -> None:
+        if is_loaded:
+            self._has_loaded = True
+            self._inserter.schema.learn(file.parts)
+            self._on_done(file.parts, [])
+        else:
+            self._refused += file.parts
+
+    def _end_load(self) -> None:
+        """An insert loses to a file if it enters a memory table of late rows that is older than the file."""
+        pending = self._log.before_next_write
+        if self._end_load not in pending:
+            pending.append(self._end_load)  # in case this is interrupted
+        self._sender.join()
+        flush(self._executor, self._loading, late_rows_only=True)
+        self._loading = set()
+        with suppress(ValueError):
+            pending.remove(self._end_load)
