@@ -12,12 +12,12 @@ import pyarrow as pa
 import pytest
 
 from iotpool import AuthError, Error, OutcomeUnknown, PartialWrite, SessionPool
-from iotpool.frame import delivery, write, write_frame
-from iotpool.ingest import load
+from iotpool.frame import write, write_frame
+from iotpool.ingest import load, unflushed
 from tests.support.mock_server import wait_for
 
 ROWS = 600_000
-SIZES = [(load, "WINDOW_BYTES"), (write, "STREAM_BYTES"), (write, "PIECE_BYTES"), (delivery, "_HELD_BYTES")]
+SIZES = [(load, "WINDOW_BYTES"), (write, "STREAM_BYTES"), (write, "PIECE_BYTES"), (unflushed, "LOG_BYTES")]
 
 
 def long_frame(rows=ROWS):

@@ -96,7 +96,7 @@ def test_a_new_device_is_aligned_as_asked(tree_pool, device):
 
 
 def test_a_refused_value_sinks_nothing_else(site, caplog):
-    site.correct(0, 0)
+    site.correct(0, np.int64(0))
     with site.pool() as pool, pool.writer(max_delay=60) as writer:
         for row, value in enumerate([2**53 + 1, 1.5, 7.0, "text", 5], 1):
             writer.write(site.target, START + row, {"v": value, "w": row}, {"id": "d0"})
@@ -134,7 +134,7 @@ def test_one_field_name_has_another_type_in_each_device(tree_pool, device):
 
 def test_insert_records_names_the_pair_whose_value_was_refused(site):
     for device in ("d0", "d1"):
-        site.correct(0, 0, device)
+        site.correct(0, np.int64(0), device)
     values = [1, 2, 3, 4.5, 5.5]
     records = [RowRecord(START + 9 - n, {"v": v}, tags={"id": f"d{n % 2}"}) for n, v in enumerate(values)]
     with pytest.raises(PartialCast) as caught:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
-from iotpool.cluster.flush import flush
 from iotpool.cluster.retry import is_transient
 from iotpool.data.batch import Batch
 from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
@@ -22,6 +21,7 @@ from iotpool.tsfile import FileLoader, FilePlan, PlannedFile
 Durable = bool | Literal["if_allowed"]
 
 _FILES_IN_FLIGHT = 8  # The server spends part of each load waiting for its disk.
+_ABORT_SECONDS = 5.0  # to wait for files that the server is loading already
 _MAY_NOT_FLUSH = "the user may not FLUSH (the SYSTEM privilege), so a file could hide later inserts"
 
 
@@ -149,9 +149,11 @@ class BulkWrite:
         self._executor.stop()
         self._sender.close()
         self._log.hand_over(self._owner, self._heir, since=self._first_entry)
-        if self._loading and not self._executor.is_cut_off:
-            with suppress(Error):  # The pool's next write tries again.
-                self._end_load()
+        if self._loading:
+            self._log.before_next_write[self] = self._end_load
+            if self._sender.join(_ABORT_SECONDS) and not self._executor.is_cut_off:
+                with suppress(Error):
+                    self._end_load()
 
     def _note_failure(self, failure: Failure) -> None:
         if failure.count:
@@ -184,10 +186,11 @@ class BulkWrite:
         database = self._executor.database
         places = {database} if database else {path for batch in batches for path in targets_of(batch)}
         if not self._loading:
+            self._log.catch_up()
             self._checkpointer.checkpoint()  # After it, nothing in the log can undo the files.
         if not places <= self._loading:
             if not self._loading:
-                flush(self._executor, places, late_rows_only=True)  # in case this process dies before `drain`
+                self._checkpointer.flush_late_rows(places)  # in case this process dies before `drain`
             self._loading |= places
         if plan.pre_inserts and not self._store_ahead(plan.pre_inserts):
             self._refused += batches
@@ -206,7 +209,7 @@ class BulkWrite:
     def _store_ahead(self, batches: Sequence[Batch]) -> bool:
         """Stores the rows that go ahead of files as tablets, durably."""
         self._sender.wait()
-        flush(self._executor, self._loading, late_rows_only=True)
+        self._checkpointer.flush_late_rows(self._loading)
         for group in () if self._refusal else self._inserter.requests(batches):
             if rejected := self._inserter.send(group):
                 self._refusal = f"the server refused the rows that go ahead of a file: {rejected[0].reason}"
@@ -242,11 +245,7 @@ class BulkWrite:
 
     def _end_load(self) -> None:
         """An insert loses to a file if it enters a memory table of late rows that is older than the file."""
-        pending = self._log.before_next_write
-        if self._end_load not in pending:
-            pending.append(self._end_load)  # in case this is interrupted
         self._sender.join()
-        flush(self._executor, self._loading, late_rows_only=True)
+        self._checkpointer.flush_late_rows(self._loading)
         self._loading = set()
-        with suppress(ValueError):
-            pending.remove(self._end_load)
+        self._log.before_next_write.pop(self, None)

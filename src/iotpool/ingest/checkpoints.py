@@ -5,7 +5,7 @@ import math
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic, sleep
 
@@ -94,7 +94,6 @@ class Checkpointer:
 
     def checkpoint(self, deadline: float | None = None) -> bool:
         """True when all that was acknowledged is on the server's disk. False if the user may not flush."""
-        self.log.catch_up()
         if self.log:
             with self._in_turn(deadline):
                 self._run(self._flush, deadline)
@@ -102,6 +101,9 @@ class Checkpointer:
 
     def save(self, deadline: float | None) -> None:
         """The checkpoint before the pool ends. Raises WriteError if rows may be lost that no spool has."""
+        if not self._is_closed and not self._executor.is_cut_off:
+            with suppress(Error):
+                self.log.catch_up()
         if self.log.capacity and not self._is_closed:
             entries = self.log.entries()
             is_spooled = bool(entries) and all(entry.owner.is_spooled for entry in entries)
@@ -111,6 +113,11 @@ class Checkpointer:
                 if not is_spooled:
                     self.owner.on_failure(Failure(not_on_disk(error)))
         self.raise_failures()
+
+    def flush_late_rows(self, places: Collection[str]) -> None:
+        """Flushes only rows that came out of order, which makes nothing else durable."""
+        executor = UrgentExecutor(self._executor.settings, self._executor.cluster)
+        flush(executor, places, late_rows_only=True)
 
     def request_checkpoint(self) -> None:
         """Has one taken soon, in the background."""

@@ -157,10 +157,10 @@ class Sender:
             self._is_closed = True
             self._changed.notify_all()
 
-    def join(self) -> None:
-        """After `close`, waits for the jobs that were running."""
+    def join(self, timeout: float | None = None) -> bool:
+        """After `close`, waits for the jobs that were running. False if time ran out."""
         with self._changed:
-            self._changed.wait_for(lambda: not any(job.is_running for job in self._jobs))
+            return self._changed.wait_for(lambda: not any(job.is_running for job in self._jobs), timeout)
 
     def _finish_first_job(self, at_most: int) -> bool:
         with self._changed:

@@ -80,11 +80,10 @@ class UnflushedLog:
         """The executor's count when the server was last known to have all of the log."""
         self.began_at = time.time()
         """Since then, all that the pool has written is in the log."""
-        self.before_next_write: list[Callable[[], None]] = []
+        self.before_next_write: dict[object, Callable[[], None]] = {}
         self._entries: deque[Entry] = deque()
-        self._places: dict[
-            str, int
-        ] = {}  # devices, or databases with tables, and `end` after their last write
+        # For each device, or database with tables, `end` after its last write.
+        self._places: dict[str, int] = {}
         self._dropped: dict[Owner, int] = {}  # the same for the owners of dropped entries
         self._created: dict[str, frozenset[str]] = {}
         self._lock = threading.RLock()
@@ -157,7 +156,7 @@ class UnflushedLog:
 
     def catch_up(self) -> None:
         """Does what an interrupted write has left undone."""
-        for task in self.before_next_write.copy():
+        for task in self.before_next_write.copy().values():
             task()
 
     def note_statement(self, place: str, owner: Owner) -> None:

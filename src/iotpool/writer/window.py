@@ -32,9 +32,8 @@ class Window:
         self._spool, self._inserter, self._checkpointer = spool, inserter, checkpointer
         self.is_inherited = spool.kept < spool.sent
         """Whether it has rows of an earlier writer that the log does not have yet."""
-        self._ends: deque[tuple[int, int]] = (
-            deque()
-        )  # an entry's number, and the rows before it as a position
+        # Once the log has let go of the entries before a number, the spool may of the rows before a position.
+        self._ends: deque[tuple[int, int]] = deque()
         self._noted_runs: list[ServerRun] = []
 
     def advance(self, sent: int) -> None:
