@@ -19,6 +19,7 @@ test: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
 
 test-slow: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
 	$(RUN) pytest -m slow $(ARGS)
+	$(RUN) pytest -m "not slow" -p tests.support.old_tree_suite $(ARGS) || test $$? = 5  # 5: ARGS chose no test
 
 # `make test` against an installed wheel, with the oldest dependencies that we declare. They need Python 3.11.
 test-oldest: .venv/dev.done .venv/jars.done java mosquitto

@@ -35,8 +35,10 @@ def pytest_configure():
 
 @pytest.fixture(scope="session")
 def iotdb_server():
-    """IoTDB 2.0.12 with default settings. Use only its ``url``."""
-    with running_server("IOTPOOL_TEST_URL") or quick_server(heap="4G") as server:
+    """IoTDB 2.0.12, or IOTPOOL_TEST_VERSION, with default settings. Use only its ``url``."""
+    version = os.environ.get("IOTPOOL_TEST_VERSION")
+    running = None if version else running_server("IOTPOOL_TEST_URL")
+    with running or quick_server(version=version, heap="4G") as server:
         yield server
 
 

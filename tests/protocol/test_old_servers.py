@@ -1,11 +1,11 @@
-"""Servers that cannot be installed here, as mocks that answer the way upstream's source does."""
+"""Older servers: 2.0.1-beta, and mocks that answer as the source of the others does."""
 
 import time
 
 import pytest
 
-from iotpool import ServerError, SessionPool
-from iotpool.protocol import structs, versions
+from iotpool import ServerError, SessionPool, Tablet
+from iotpool.protocol import structs, tablets, versions
 from tests.support.blocks import answer
 from tests.support.mock_server import MockServer, status, write_one
 
@@ -56,3 +56,12 @@ def test_an_old_server_gets_our_timeout_and_a_late_end_is_not_believed():
         time.sleep(1)
         with pytest.raises(ServerError, match="timed out"):
             list(result)
+
+
+def test_null_rows_are_left_out_and_no_other(tree_pool):
+    tags = {"unit": list("ababababc")}
+    columns = {"v": [None, 1.0, 2.0, None, None, None, 6.0, None, None], "w": [None] * 7 + [7.0, None]}
+    batch = tree_pool.client.to_batch(Tablet("root.plant", range(9), columns, tags=tags))
+    [kept] = tablets.without_null_rows([batch])
+    assert kept.row_numbers().tolist() == [2, 6, 1, 7]
+    assert kept.device_keys() == ["root.plant.a"] * 2 + ["root.plant.b"] * 2

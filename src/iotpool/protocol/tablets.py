@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from iotpool._core.rpc.tablet import encode_tablets
 from iotpool.data.batch import Batch
 from iotpool.data.names import tree_node
@@ -48,6 +50,27 @@ def pack(batches: Iterable[Batch], limit: int, size: int = REQUEST_BYTES) -> Ite
             room -= cost
     if group:
         yield group
+
+
+def without_null_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Leaves out the tree rows that have no value, for a server that lacks `versions.NULL_ROWS`."""
+    for batch in batches:
+        lengths = batch.runs[:, 2] - batch.runs[:, 1]
+        if batch.devices.table is not None or (batch.value_counts() == lengths[:, None]).any(axis=1).all():
+            yield batch
+            continue
+        rows = batch.row_numbers()
+        has_value = np.zeros(batch.rows, bool)
+        for column in batch.columns:
+            has_value |= column.present()[rows]
+        runs = []
+        for (device, start, _), flags in zip(
+            batch.runs, np.split(has_value, np.cumsum(lengths)), strict=False
+        ):
+            edges = start + np.flatnonzero(np.diff(flags, prepend=False, append=False))
+            runs += [(device, first, stop) for first, stop in edges.reshape(-1, 2)]
+        if runs:
+            yield batch.replace(runs=runs)
 
 
 def is_small(batch: Batch) -> bool:

@@ -24,6 +24,9 @@ SUPPORTED = Feature((1, 3, 3))
 TABLES = Feature((2, 0, 1))
 # A missing database or table has a status code of its own. Before, it is 301 like any other error.
 CODES_FOR_MISSING_OBJECTS = Feature((2, 0, 3))
+# An aligned device's row may be all null. Before, if the server flushes only such rows of a device, its file
+# makes every query of the device fail. Upstream mended that in March 2025, and for 1.3 in January 2026.
+NULL_ROWS = Feature((2, 0, 4))
 # The SYSTEM privilege allows FLUSH. Before, only root may run it.
 FLUSH_PRIVILEGE = Feature((2, 0, 8))
 # ALTER ... SET DATA TYPE widens a series or a column.
