@@ -1,0 +1,226 @@
+"""The connection to the broker: it subscribes, hands messages over, and acknowledges them when told to.
+
+paho is driven from the collector's own thread, so that a message and its acknowledgement pass no queue.
+"""
+
+import logging
+import select
+import socket
+import ssl
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from paho.mqtt.client import Client, ConnectFlags, MQTTMessage
+from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
+
+from iotpool.collector.options import Broker
+from iotpool.errors import AuthError, ConnectError, Error
+
+log = logging.getLogger("iotpool.collector")
+
+#: The most messages that `Subscriber.receive` returns, and that an MQTT 5 broker may send ahead.
+WINDOW = 1000
+
+_FOREVER = 0xFFFFFFFF
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_MOST_BYTES = 4 << 20
+_GOODBYE_SECONDS = 2.0
+_PASSING_REFUSALS = ("Server unavailable", "Server busy", "Quota exceeded", "Connection rate exceeded")
+
+
+class Subscriber:
+    """A session on a broker, which it connects to again and again.
+
+    Without a ``client_id`` the session ends with the connection. ``old_filters`` are those that an earlier
+    run subscribed to. A refusal raises if the broker has never let us subscribe, and else is only logged.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        filters: Collection[str],
+        client_id: str = "",
+        old_filters: Collection[str] = (),
+        on_subscribed: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.is_subscribed = False
+        #: Grows with each connection. A message can be acknowledged only on the one that brought it.
+        self.connection = 0
+        self._broker, self._filters, self._on_subscribed = broker, list(filters), on_subscribed
+        self._dropped_filters = [each for each in old_filters if each not in filters]
+        self._is_persistent, self._expects_session = bool(client_id), bool(old_filters)
+        self._has_subscribed = self._is_caught_up = False
+        self._messages: list[MQTTMessage] = []
+        self._refusal: Error | None = None
+        self._last_problem: str | None = None
+        self._pause, self._next_attempt, self._next_upkeep = _FIRST_PAUSE, 0.0, 0.0
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._paho = self._new_client(client_id)
+
+    def _new_client(self, client_id: str) -> Client:
+        broker, version = self._broker, CallbackAPIVersion.VERSION2
+        if broker.protocol == "5":
+            paho = Client(version, client_id, protocol=MQTTProtocolVersion.MQTTv5, manual_ack=True)
+        else:
+            paho = Client(version, client_id, not client_id, reconnect_on_failure=False, manual_ack=True)
+        if broker.username is not None:
+            paho.username_pw_set(broker.username, broker.password)
+        if broker.tls is not None:
+            paho.tls_set_context(broker.tls)
+        paho.on_connect, paho.on_disconnect = self._on_connect, self._on_disconnect
+        paho.on_subscribe, paho.on_unsubscribe = self._on_subscribe, self._on_unsubscribe
+        paho.on_message = lambda _client, _data, message: self._messages.append(message)
+        return paho
+
+    def receive(
+        self, timeout: float, *, may_connect: bool = True, may_read: bool = True
+    ) -> list[MQTTMessage]:
+        """The messages that have come. If there are none, waits for one, for `wake` or for the timeout."""
+        paho, now = self._paho, monotonic()
+        if paho.socket() is None and may_connect:
+            if now >= self._next_attempt:
+                self._connect()
+            timeout = min(timeout, max(self._next_attempt - now, 0))
+        if now >= self._next_upkeep:
+            self._next_upkeep = now + 0.5
+            paho.loop_misc()
+        self._wait(timeout, may_read)
+        messages, size = self._messages, 0
+        while may_read and len(messages) < WINDOW and size < _MOST_BYTES:
+            count = len(messages)
+            paho.loop_read()
+            if len(messages) == count:
+                break
+            size += len(messages[-1].payload)
+        if self._refusal is not None:
+            raise self._refusal
+        self._messages = []
+        return messages
+
+    def _wait(self, timeout: float, may_read: bool) -> None:
+        if self._paho.want_write():
+            self._paho.loop_write()
+        link = self._paho.socket()
+        if may_read and isinstance(link, ssl.SSLSocket) and link.pending():
+            return
+        poll = select.poll()
+        poll.register(self._woken, select.POLLIN)
+        if link is not None and may_read:
+            poll.register(link, select.POLLIN | select.POLLOUT * self._paho.want_write())
+        if any(ready == self._woken.fileno() for ready, _ in poll.poll(timeout * 1000)):
+            self._woken.recv(4096)
+
+    def wake(self) -> None:
+        """Ends the wait in `receive`. Any thread may call it."""
+        with suppress(OSError):
+            self._waker.send(b"\0")
+
+    def acknowledge(self, messages: Iterable[MQTTMessage], connection: int) -> None:
+        if connection != self.connection or not self._paho.is_connected():
+            return
+        # paho sends each acknowledgement by itself. Linux can put them in one packet, for much less CPU.
+        self._set_tcp_option("TCP_CORK", True)
+        for message in messages:
+            self._paho.ack(message.mid, message.qos)
+        self._set_tcp_option("TCP_CORK", False)
+
+    def _set_tcp_option(self, name: str, is_on: bool) -> None:
+        link = self._paho.socket()
+        if isinstance(link, socket.socket) and hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), is_on)
+
+    def close(self) -> None:
+        """Disconnects, and leaves the session for the broker to keep."""
+        if self._paho.is_connected():
+            # Closing a socket with unread messages resets it, and the broker may then miss our last
+            # acknowledgements. Its answer to this request shows that it has read them.
+            self._is_caught_up, deadline = False, monotonic() + _GOODBYE_SECONDS
+            self._paho.unsubscribe("iotpool/goodbye")
+            while self._paho.is_connected() and not self._is_caught_up and monotonic() < deadline:
+                self._wait(0.1, True)
+                self._paho.loop_read()
+                self._messages.clear()
+        self._paho.on_disconnect = None
+        self._paho.disconnect()
+        self.is_subscribed = False
+        self._woken.close()
+        self._waker.close()
+
+    def _connect(self) -> None:
+        broker = self._broker
+        options: dict[str, Any] = {}
+        if broker.protocol == "5":
+            properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+            properties.SessionExpiryInterval = _FOREVER * self._is_persistent
+            properties.ReceiveMaximum = WINDOW
+            options = {"clean_start": not self._is_persistent, "properties": properties}
+        self.connection += 1
+        try:
+            self._paho.connect(broker.host, broker.port, broker.keepalive, **options)
+        except ssl.SSLCertVerificationError as error:
+            advice = "give the certificate that signed it with --broker-ca-file"
+            self._refused(
+                ConnectError(f"the broker {broker} is not trusted: {error.verify_message}; {advice}")
+            )
+        except OSError as error:
+            self._note_problem(f"cannot connect to the broker {broker}: {error}")
+        else:
+            self._set_tcp_option("TCP_NODELAY", True)
+        self._next_attempt = monotonic() + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _note_problem(self, problem: str) -> None:
+        if problem != self._last_problem:
+            self._last_problem = problem
+            log.warning("%s; trying again", problem)
+
+    def _refused(self, error: Error) -> None:
+        if self._has_subscribed:
+            self._note_problem(str(error))
+        else:
+            self._refusal = error
+
+    def _on_connect(self, paho: Client, _: Any, flags: ConnectFlags, reason: ReasonCode, __: Any) -> None:
+        if str(reason) in _PASSING_REFUSALS:
+            self._note_problem(f"the broker {self._broker} answers: {reason}")
+        elif reason.is_failure:
+            advice = "check the user, the password and --mqtt-version"
+            self._refused(AuthError(f"the broker {self._broker} refuses the login: {reason}; {advice}"))
+        else:
+            if self._expects_session and not flags.session_present:
+                log.warning("the broker has forgotten our session, and any messages that it kept for us")
+            if self._dropped_filters:
+                paho.unsubscribe(self._dropped_filters)
+            paho.subscribe([(each, 1) for each in self._filters])
+
+    def _on_subscribe(self, paho: Client, _: Any, __: int, grants: list[ReasonCode], ___: Any) -> None:
+        for topic, grant in zip(self._filters, grants, strict=False):
+            if grant.is_failure:
+                self._refused(AuthError(f"the broker refuses the subscription to {topic!r}: {grant}"))
+                paho.disconnect()
+                return
+            if grant.value == 0:
+                log.warning("the broker grants only QoS 0 for %r, so its messages can be lost", topic)
+        log.info("subscribed to %s at %s", ", ".join(self._filters), self._broker)
+        self._on_subscribed()
+        self.is_subscribed = self._has_subscribed = True
+        self._expects_session = self._is_persistent
+        self._dropped_filters, self._last_problem, self._pause = [], None, _FIRST_PAUSE
+
+    def _on_unsubscribe(self, *_: Any) -> None:
+        self._is_caught_up = True
+
+    def _on_disconnect(self, _: Client, __: Any, ___: Any, reason: ReasonCode, ____: Any) -> None:
+        if self.is_subscribed:
+            self._note_problem(f"lost the broker {self._broker}: {reason}")
+        elif self._last_problem is None and self._refusal is None:
+            self._note_problem(
+                f"the broker {self._broker} hangs up; does it want TLS or a client certificate?"
+            )
+        self.is_subscribed = False
