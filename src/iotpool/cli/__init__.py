@@ -12,6 +12,7 @@ import click
 # Name: (module that exports ``command`` or one of this name, line in ``iotpool --help``).
 _SUBCOMMANDS = {
     "import": ("import_", "Load files, or keep a folder in step."),
+    "collect": ("collect", "Store the messages of an MQTT broker."),
     "query": ("query", "Run SQL, and print or save the result."),
     "export": ("transfer", "Save data and schema as a folder of Parquet files."),
     "copy": ("transfer", "Copy data and schema between servers, or from the tree to a table."),

@@ -1,6 +1,7 @@
 """Reads the parts of a payload: its JSON, its time, and the values that come as text."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,7 +31,7 @@ def read_json(payload: bytes, max_depth: int) -> Any:
         try:
             value = _decode_json(payload)
         except ValueError:  # Python's own JSON is slower, but takes the NaN that Python programs write.
-            value = json.loads(payload, object_pairs_hook=_object)
+            value = json.loads(payload, object_pairs_hook=_object, parse_float=_finite)
         else:
             # If the value has fewer keys than its text seems to have, one may be repeated.
             keys = payload.count(_KEY_END)
@@ -51,6 +52,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members) < len(pairs):
         raise ValueError("a key is repeated")
     return members
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text:.60} is too large for a DOUBLE")
+    return number
 
 
 def _is_deeper(values: Iterable[Any], depth: int) -> bool:
