@@ -60,6 +60,17 @@ def test_it_has_the_constructor_and_methods_of_the_blocking_pool():
 
 
 @on_a_loop
+async def test_rows_can_be_awaited_in_the_spool_and_on_the_servers_disk(tmp_path):
+    with MockServer() as mock:
+        async with AsyncSessionPool(mock.url) as pool, pool.writer(spool=tmp_path, max_delay=60) as writer:
+            await writer.write("root.mock.d", 1, {"state": "in the spool"})
+            await writer.spooled()
+            assert any(b"in the spool" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+            await pool.checkpoint()
+            assert mock.inserts and mock.statements[-1].startswith("FLUSH")
+
+
+@on_a_loop
 async def test_every_write_and_every_read(iotdb_server, table_pool, table):
     async with AsyncSessionPool(iotdb_server.url, database="test") as pool:
         await pool.insert_record(table, RowRecord(0, {"v": 0}))

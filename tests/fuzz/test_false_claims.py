@@ -57,7 +57,7 @@ def test_the_parts_of_a_long_status_must_be_statuses():
     opening = reply(BINARY, "insertRecord", structs.TSStatus())[4:-2]
     hidden = b"\x0f\0\3\x0c\x01\0\0\0"  # As bytes it is harmless. As a status it claims 16 million parts.
     frame = framed(opening + b"\x0f\0\3\x03\0\0\0\x08" + hidden + PADDING)
-    with refused_within(1 << 20, "no statuses"):
+    with refused_within(1 << 20, "not a list of statuses"):
         BINARY.decode(frame)
 
 

@@ -129,6 +129,9 @@ class AsyncSessionPool(_Calls[SessionPool]):
         await self._threads.run(partial(pool.resize, min_size, max_size))
         self._fit_limiter(pool)
 
+    async def checkpoint(self) -> None:
+        await self._threads.run((await self._opened()).checkpoint)
+
     async def disconnect(self) -> None:
         await self._threads.run((await self._opened()).disconnect)
 

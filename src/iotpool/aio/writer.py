@@ -38,6 +38,12 @@ class AsyncWriter(AsyncWrapper["Writer"]):
         writer = await self._opened()
         return partial(self._put, writer, writer.appender(target, names, tags).try_write)
 
+    async def spooled(self) -> None:
+        """Returns when the rows written so far are in the spool."""
+        future = await self._threads.run((await self._opened()).spooled)
+        await self._threads.wait(future)
+        future.result()
+
     async def flush(self, timeout: float | None = None, *, durable: bool = False) -> None:
         await self._threads.run(partial((await self._opened()).flush, timeout, durable=durable))
 

@@ -52,10 +52,6 @@ class ServerInfo:
     def has(self, feature: versions.Feature) -> bool:
         return self.version >= feature.since
 
-    @property
-    def is_beta(self) -> bool:
-        return not self.has(versions.CODES_FOR_MISSING_OBJECTS)
-
 
 @dataclass(frozen=True)
 class Login:
