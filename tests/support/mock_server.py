@@ -15,6 +15,7 @@ and returns one of those. The function may block, to make a delay.
 import socket
 import threading
 import time
+import uuid
 from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -89,13 +90,13 @@ class MockServer:
             ),
             "openSession": lambda _: structs.TSOpenSessionResp(status(200), next(self._session_ids)),
             "requestStatementId": lambda _: 1,
-            "fetchAllConnectionsInfo": lambda _: structs.TSConnectionInfoResp([]),
+            "fetchAllConnectionsInfo": self._list_clients,
             "testInsertTablet": lambda _: status(200),
             "executeStatementV2": lambda _: structs.TSExecuteStatementResp(status(200)),
             "closeOperation": lambda _: status(200),
         }
         self._script = deque()
-        self._sockets = set()
+        self._sockets = {}
         self._listener = None
 
     @property
@@ -154,7 +155,7 @@ class MockServer:
                 client.close()
                 return
             self.accepted += 1
-            self._sockets.add(client)
+            self._sockets[client] = uuid.uuid4().hex
             threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
@@ -179,7 +180,11 @@ class MockServer:
                             answer if isinstance(answer, bytes) else reply_frame(call.method, answer)
                         )
             finally:
-                self._sockets.discard(client)
+                self._sockets.pop(client, None)
+
+    def _list_clients(self, _):
+        names = self._sockets.copy().values()
+        return structs.TSConnectionInfoResp([structs.TSConnectionInfo(connectionId=name) for name in names])
 
     def _answer(self, call):
         if not call.method.startswith("insert"):
