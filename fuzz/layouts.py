@@ -1,4 +1,4 @@
-"""Delimited text: its layout, its rows, and each cell as a number and as a time.
+"""Delimited text and JSON: the layout, the rows, and each cell as a number and as a time.
 
 The first byte picks the options, and the rest is the file. A `DataError` is a clean refusal.
 """
@@ -13,9 +13,9 @@ import numpy as np
 
 from iotpool import DataError
 from iotpool.formats.cells import Cells
-from iotpool.formats.delimited import DelimitedSource
+from iotpool.formats.delimited import SEPARATORS, open_delimited
 from iotpool.formats.input import Input
-from iotpool.formats.layout import SEPARATORS, find_layout
+from iotpool.formats.json_rows import JsonSource
 from iotpool.formats.source import ReadOptions
 from iotpool.formats.times import TimeCells
 
@@ -26,6 +26,7 @@ OPTIONS = [
     ReadOptions(dialect="iotdb"),
     ReadOptions(header_line=2),
     ReadOptions(separator=";", encoding="cp1252"),
+    ReadOptions(names=("time", "flow")),
 ]
 MOST_SCANNED = 4
 
@@ -36,8 +37,10 @@ def run(data):
     path, options = Path(FOLDER.name, "readings.csv"), OPTIONS[data[0] % len(OPTIONS)]
     file = Input(path.name, path, path.write_bytes(data[1:]))
     with suppress(DataError):
-        if (layout := find_layout(file, options)) is not None:
-            read(DelimitedSource(file, layout, options))
+        if data[1:].lstrip(b"[ \n").startswith(b'{"'):
+            read(JsonSource(file, options))
+        elif (source := open_delimited(file, options)) is not None:
+            read(source)
 
 
 def read(source):
@@ -45,9 +48,10 @@ def read(source):
     for piece in source.pieces():
         block = piece.read()
         assert len(piece.lines(np.arange(block.size))) == block.size
-        assert len(piece.malformed()) == block.malformed
-        assert all(len(cells) == block.size for cells in block.columns.values())
-        for cells in list(block.columns.values())[:MOST_SCANNED]:
+        assert len([source.kind_of(line) for line, _ in piece.malformed()]) == block.malformed
+        assert all(len(block.column(name)) == block.size for name in block.columns)
+        for name in list(block.columns)[:MOST_SCANNED]:
+            cells = block.column(name)
             assert len(Cells.scan(cells).kinds) == len(TimeCells.scan(cells).forms) == block.size
     source.reconsidered()
 
@@ -72,3 +76,8 @@ def seeds():
     yield b'\0Time,root.a.d.v(DOUBLE),root.a.d.s\n1,2.5,"a\\,b"\n2,,`c``d`\n'
     yield b'\1Time,Device,v\n1,root.a.d,"x\\ny"\n'
     yield "\3Zeit;°C\n1.1.2024 10:00;1,5\n".encode("cp1252")
+    yield b'\0time,id\n1,="007"\n2,"=""008"""\n3,4\0\0\0\0\x005,6\n\nTotal,2\n'
+    yield b"\0Time,Pump 1,,Pump 2,\n,flow,temp,flow,temp\n2024-01-01 10:00 CET,1,2,3,4\n"
+    yield b"\x042024-01-01,1.5\n2024-01-02,2 kW\n"
+    yield b'\0{"time": 1, "gps": {"lat": 1.5}}\n{"unit": "a", "rows": [{"time": 2, "v": true}]}\n'
+    yield b'\0[{"time": 1,\n "v": "a"}, {"time": 2, "v": null}]'

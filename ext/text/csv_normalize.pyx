@@ -6,7 +6,7 @@ makes it swallow the lines that follow. Text with none of these goes to it direc
 """
 
 from libc.stdint cimport int32_t, uint8_t
-from libc.string cimport memchr, memcpy
+from libc.string cimport memchr, memcmp, memcpy
 
 import numpy as np
 
@@ -16,9 +16,12 @@ cpdef enum Verdict:
     TOO_FEW
     TOO_MANY
     MISQUOTED
+    TORN
 
 cdef enum:
     RECORD_FIELDS = 5  # verdict, start, end, line, cells
+    # A power cut leaves a run of NULs where the end of a file was not yet written. Fewer could be text.
+    MIN_NULS = 4
 
 cdef struct Scanner:
     const uint8_t* at
@@ -75,11 +78,46 @@ cdef inline void copy(Scanner* s, const uint8_t* start, const uint8_t* stop) noe
     s.out += stop - start
 
 
+cdef bint unwrap_formula(Scanner* s, const uint8_t* start, int quotes) noexcept nogil:
+    """Copies ``="007"`` as ``"007"``. Exporters write that so that Excel keeps the zeros.
+
+    ``quotes`` is 2 if the formula is itself in quotes, and so has its own doubled.
+    """
+    cdef const uint8_t* first = start + 2 * quotes
+    cdef const uint8_t* stop = first
+    cdef int closing = 2 * quotes - 1
+    if s.end - first <= closing or memcmp(start, <const char*>b'"=""' + 2 - quotes, 2 * quotes) != 0:
+        return False
+    while stop < s.end - closing and stop[0] != b'"' and not is_break(stop[0]):
+        stop += 1
+    if not b"0" <= first[0] <= b"9" or memcmp(stop, b'"""', closing) != 0 or not ends_cell(s, stop + closing):
+        return False
+    copy(s, first - 1, stop + 1)
+    s.at, s.quoted, s.filled = stop + closing, True, True
+    return True
+
+
+cdef const uint8_t* torn_end(Scanner* s) noexcept nogil:
+    """Where a run of NULs cuts off the line that starts here, or NULL. NULs that pad a cell do not."""
+    cdef const uint8_t* at = s.at
+    cdef const uint8_t* run
+    while at < s.end and not is_break(at[0]):
+        run = at
+        while at < s.end and at[0] == 0:
+            at += 1
+        if at - run >= MIN_NULS and (at == s.end or not ends_cell(s, at)):
+            return run
+        at += at == run
+    return NULL
+
+
 cdef inline bint standard_cell(Scanner* s) noexcept nogil:
     """Copies one RFC 4180 cell without its padding. False if its quoting is broken."""
     cdef const uint8_t* start = skip_padding(s, s.at)
     cdef const uint8_t* stop = start
     s.quoted = start < s.end and start[0] == b'"'
+    if start + 1 < s.end and start[s.quoted] == b"=" and unwrap_formula(s, start, 1 + s.quoted):
+        return True
     if s.quoted:
         while True:
             stop = <const uint8_t*>memchr(stop + 1, b'"', s.end - stop - 1)
@@ -201,7 +239,7 @@ def is_plain(const uint8_t[::1] text, uint8_t separator, bint iotdb):
     cdef const uint8_t* at
     cdef Py_ssize_t size = text.shape[0]
     cdef uint8_t padding
-    if separator == b" " or memchr(start, b'"', size):
+    if separator == b" " or memchr(start, b'"', size) or memchr(start, 0, size):
         return False
     if iotdb and (memchr(start, b"\\", size) or memchr(start, b"`", size)):
         return False
@@ -216,7 +254,11 @@ def is_plain(const uint8_t[::1] text, uint8_t separator, bint iotdb):
     return True
 
 
-def tidy(
+cdef inline void put_record(int32_t* out, Verdict verdict, int start, int end, int line, int cells) noexcept nogil:
+    out[0], out[1], out[2], out[3], out[4] = verdict, start, end, line, cells
+
+
+def normalize(
     const uint8_t[::1] text,
     uint8_t separator,
     *,
@@ -226,7 +268,7 @@ def tidy(
     Py_ssize_t patience,
     uint8_t optional=0,
 ):
-    """Returns (strict text, records, quoted cells in each column, bytes used, lines used).
+    """Returns (strict text, records, quoted cells in each column, bytes used, lines used, blank lines).
 
     The strict text has the first ``width`` cells of each good record: one with ``width`` to ``max_width``
     cells, of which the surplus are empty and the last ``optional`` may be left out. With a ``width`` of 0,
@@ -237,9 +279,11 @@ def tidy(
     less than ``patience`` bytes before. Of a bad record only the first line is given up, with any that a
     backslash joins to it.
     """
-    cdef Py_ssize_t size = text.shape[0], line = 0, count = 0, column
+    cdef Py_ssize_t size = text.shape[0], line = 0, count = 0, blanks = 0, column
     cdef const uint8_t* first = &text[0]
-    records = np.empty((count_breaks(first, first + size) + 1, RECORD_FIELDS), np.int32)
+    cdef bint has_nuls = size > 0 and memchr(first, 0, size) != NULL
+    cdef Py_ssize_t most = count_breaks(first, first + size) + 1 + has_nuls * (size // (MIN_NULS + 1))
+    records = np.empty((most, RECORD_FIELDS), np.int32)
     # A cell grows by at most its own quotes, doubled, and a pair around it.
     strict = np.empty(3 * size + 8 + optional * len(records), np.uint8)
     quoted = np.zeros((2, width + 1), np.int32)
@@ -248,6 +292,7 @@ def tidy(
     cdef int32_t[:, ::1] quotes = quoted  # The totals, then the quoted columns of the current record.
     cdef Scanner s = Scanner(first, first + size, &strict_view[0], separator, False, False, False)
     cdef const uint8_t* start
+    cdef const uint8_t* torn
     cdef uint8_t* record_out
     cdef uint8_t* kept_out
     cdef int cells, last_filled, quote_count
@@ -255,7 +300,15 @@ def tidy(
     cdef Verdict verdict
     with nogil:
         while s.at < s.end:
+            while has_nuls and s.at < s.end and s.at[0] == 0:
+                s.at += 1
             start = s.at
+            torn = torn_end(&s) if has_nuls else NULL
+            if torn != NULL:
+                put_record(&record[count, 0], TORN, start - first, torn - first, line, 0)
+                count += 1
+                s.at = torn
+                continue
             record_out = kept_out = s.out
             cells = last_filled = quote_count = 0
             verdict = GOOD
@@ -303,13 +356,11 @@ def tidy(
                 s.at = start
                 while s.at < s.end and not is_break(s.at[0]):
                     s.at = skip_escape(s.at, s.end) if iotdb and s.at[0] == b"\\" else s.at + 1
-            if verdict != BLANK:
-                record[count, 0] = verdict
-                record[count, 1] = start - first
-                record[count, 2] = s.at - first
-                record[count, 3] = line
-                record[count, 4] = cells
+            if verdict == BLANK:
+                blanks += 1
+            else:
+                put_record(&record[count, 0], verdict, start - first, s.at - first, line, cells)
                 count += 1
             s.at = skip_break(s.at, s.end)
             line += count_breaks(start, s.at) if escaping else 1
-    return strict[:s.out - &strict_view[0]], records[:count], quoted[0, :width], s.at - first, line
+    return strict[:s.out - &strict_view[0]], records[:count], quoted[0, :width], s.at - first, line, blanks

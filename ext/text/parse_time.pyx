@@ -162,7 +162,7 @@ cdef int64_t read_date(Reader* r, int order) noexcept nogil:
     cdef int64_t[3] days = [
         days_of(third, r.digits, second, first),
         days_of(third, r.digits, first, second),
-        days_of(first, first_digits, second, third) if r.digits <= 2 and mark != b"." else NO_DATE,
+        days_of(first, first_digits, second, third) if r.digits <= 2 else NO_DATE,
     ]
     if days[0] == days[1] and (days[2] == NO_DATE or days[2] == days[0]):
         return days[0]

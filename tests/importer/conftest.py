@@ -1,6 +1,6 @@
 import pytest
 
-from iotpool.formats import delimited, json_lines
+from iotpool.formats import delimited, json_rows
 from iotpool.importer import survey
 from tests.support.reading import read_files
 
@@ -32,6 +32,6 @@ def any_piece_size(request, monkeypatch):
     if request.param != "one piece":
         monkeypatch.setattr(delimited, "_PIECE_BYTES", 37)
         monkeypatch.setattr(delimited, "_PIECE_BYTES_PER_COLUMN", 0)
-        monkeypatch.setattr(json_lines, "_PIECE_BYTES", 37)
+        monkeypatch.setattr(json_rows, "_PIECE_BYTES", 37)
     if request.param == "small pieces read twice":
         monkeypatch.setattr(survey, "KEPT_BYTES", 0)

@@ -95,6 +95,9 @@ FILES = {
     "json lines": JSON,
     "json lines as Windows saves them": JSON.replace("\n", "\r\n\r\n").encode("utf-16"),
     "json with a record a line": "// pump 1\n[\n" + JSON.replace("\n", ",\n", 1) + "]\n",
+    "json document": json.dumps(ROWS, default=str, indent=2),
+    "json array on one line": json.dumps(ROWS, default=str),
+    "json with an outer object": json.dumps({"data": {"rows": ROWS}}, default=str, indent=1),
     "open document": open_document(SHEET),
     "excel": workbook({"Data": SHEET}),
     "excel with a title, units and notes": workbook(
@@ -253,11 +256,6 @@ def test_a_sheet_whose_dates_were_half_converted_stops_the_import(read):
     with pytest.raises(DataError, match="line 3: '13/01/2024' is text among real dates"):
         read(content)
     assert read(content, time_format="day-first")["v"] == [1, 2]
-
-
-def test_a_json_document_is_refused(read):
-    with pytest.raises(DataError, match="only JSON Lines"):
-        read(json.dumps(ROWS, default=str, indent=2))
 
 
 def test_one_of_several_sheets_must_be_chosen(read):

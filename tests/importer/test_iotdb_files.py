@@ -102,9 +102,9 @@ def test_backslashes_that_fit_both_dialects_stop_the_import(read):
 @pytest.mark.parametrize(
     ("header", "target", "message"),
     [
-        (f"Time,{D1}.s,{D1}.s", None, "is repeated"),
+        (f"Time,{D1}.s,{D1}.s", None, "has two columns"),
         (f"Time,{D1}.s,{D1}.`s`(INT32)", None, "would be one series"),
-        (f"Time,{D1}.s,{D1}.a b", None, "backticks"),
+        (f"Time,{D1}.s,{D1}.*", None, "is not a path"),
         (f"Time,{D1}.s,other", None, "--to"),
         (f"Time,{D1}.s,{D1}.t", "root.other.d", "leave out --to"),
     ],

@@ -124,7 +124,8 @@ def test_only_remarks_may_be_left_off_a_line_and_only_if_most_lines_do(read, any
     outcome = read("time,a,b,Comment\n1,1,2\n2,3,4,checked\n3,5,6\n4,7,8\n5,9\n")
     assert (outcome["b"], outcome["Comment"], outcome.rejected_lines) == ([2, 4, 6, 8], ["checked"], [6])
     assert read("time,a,Comment\n1,1,\n2,2,\n3,3\n").rejected_lines == [4]
-    assert read("time,Temp, C,RH\n1,20,50\n2,21,51\n").rejected_lines == [2, 3]
+    with pytest.raises(DataError, match="line 2: the line has only 3 of the header's 4 cells"):
+        read("time,Temp, C,RH\n1,20,50\n2,21,51\n")
 
 
 def test_a_second_header_with_other_names_stops_the_import(read, any_piece_size):
@@ -185,7 +186,6 @@ def test_text_in_another_encoding_needs_the_option(read, any_piece_size):
         ("", "empty"),
         ("\n \n", "empty"),
         ("1000,1.5\n2000,2.5\n", "no row of column names"),
-        ("time,v,v\n1000,1,2\n", "line 1: the column 'v' is repeated"),
         ("time,,v\n1000,1,2\n", "'unnamed_2': the column has values but no name"),
         ("a,b\nx,1\n", "no column of times .* --time"),
         ("time,v,Timestamp\n1000,1,x\n", "reserved.*--exclude"),

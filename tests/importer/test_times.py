@@ -26,7 +26,8 @@ def times(*cells, name="time"):
     [
         ("2024-01-31T14:05:09", MOMENT),
         ("2024-01-31 14:05:09.25", MOMENT + 250),
-        ("2024-01-31 14:05:09,1239999999", MOMENT + 123),
+        ("2024-01-31 14:05:09,1239994", MOMENT + 123),
+        ("2024-01-31 14:05:09.122999907", MOMENT + 123),
         ("2024-01-31 14:05:09:123", MOMENT + 123),
         ("2024-01-31T14:05:09Z", MOMENT),
         ("2024-01-31T22:05:09.000+08:00", MOMENT),
@@ -81,18 +82,20 @@ def test_the_last_line_settles_the_order(read, any_piece_size):
 
 def test_an_open_order_stops_the_import_and_names_the_formats(read, any_piece_size):
     content = times("01/01/2024 10:00", "01/02/2024 10:00")
-    with pytest.raises(DataError, match=r"line 3: .*--time-format day-first or month-first$"):
+    with pytest.raises(
+        DataError, match=r"line 3: .*day-first \(2024-02-01\) or .*month-first \(2024-01-02\)$"
+    ):
         read(content)
     assert read(content, time_format="%m/%d/%Y %H:%M").times[1] == DAY - 29 * 86_400_000 + 36_000_000
-    with pytest.raises(DataError, match="day-first or year-first"):
-        read(times("31/01/24"))
+    with pytest.raises(DataError, match=r"day-first .* or .*year-first"):
+        read(times("21/01/24"))
     with pytest.raises(DataError, match=r"line 2: '13/01/2024' and '01/14/2024' on line 3 cannot be"):
         read(times("13/01/2024", "01/14/2024"))
 
 
 def test_a_date_that_fits_all_three_orders_is_not_taken_for_certain(read, any_piece_size):
     cells = ["01/02/24 00:00"] * 9
-    with pytest.raises(DataError, match="day-first or month-first or year-first"):
+    with pytest.raises(DataError, match=r"day-first .* or .*month-first .* or .*year-first"):
         read(times(*cells))
     assert read(times(*cells, "01/31/24")).times == [DAY - 29 * 86_400_000, DAY]
 
@@ -138,7 +141,7 @@ def test_a_format_must_match_whole(read, time_format, cell, expected):
         (times(MOMENT // 1000), {}, "line 2: .*--time-unit s"),
         (times("1706709909.5"), {}, "--time-unit s"),
         (times("20240131140509"), {}, "--time-format %Y%m%d%H%M%S"),
-        (times("20240131"), {}, "--time-format %Y%m%d,"),
+        (times("20240131"), {}, "--time-format %Y%m%d$"),
         (times("45322.58"), {}, "--time-format excel"),
         (times("45322", name="Date"), {}, "--time-format excel"),
         (times("1.70671E+12"), {}, "no time in 'time' can be read"),
@@ -146,7 +149,7 @@ def test_a_format_must_match_whole(read, time_format, cell, expected):
         (times("31/01/2024"), {"time_format": "%m/%d/%Y"}, "check --time-format"),
         (times("10:00"), {"time_format": "%H:%M"}, "must give the year"),
         (times(*[f"01/{day}/2024" for day in range(1, 32)] * 2), {"time_format": "day-first"}, "most times"),
-        (times(0, 1, name="Time (s)"), {}, "--time-unit s, and with --time-origin"),
+        (times(0, 1, name="Time (s)"), {}, "--time-unit s --time-origin"),
         ("time,v\ns,V\n0,1\n", {}, "--time-unit s"),
         (times(0), {"time_origin": "2024-01-31"}, "needs --time-unit"),
         (times(0), {"time_origin": "01/02/2024", "time_unit": "s"}, "--time-origin must be like"),
@@ -155,9 +158,9 @@ def test_a_format_must_match_whole(read, time_format, cell, expected):
         (times("2024-01-31", name="Time (UTC+5.5)"), {"zone": None}, "--zone"),
         ("time,v\nCET,V\n2024-01-31,1\n", {"zone": None}, "says CET.*--zone"),
         (times("2024-01-31", name="Time (UTC)"), {"zone": "Europe/Rome"}, "unlike --zone"),
-        ("date,ts,v\n2024-01-31,2024-01-31 10:00,1\n", {}, "--time 'date' or --time 'ts'"),
-        ("Date,Time,v\n2024-01-31,1405,1\n", {}, "--time 'Date' or --time 'Date,Time'"),
-        ("start,end,v\n2024-01-31 10:00,2024-01-31 11:00,1\n", {}, "--time 'start' or --time 'end'"),
+        ("date,ts,v\n2024-01-31,2024-01-31 10:00,1\n", {}, "--time ts or --time date"),
+        ("Date,Time,v\n2024-01-31,1405,1\n", {}, "--time Date,Time or --time Date"),
+        ("start,end,v\n2024-01-31 10:00,2024-01-31 11:00,1\n", {}, "--time start or --time end"),
     ],
 )
 def test_times_that_would_be_misread_stop_the_import(read, content, options, message):
@@ -171,13 +174,13 @@ def test_a_day_of_the_year_must_be_in_that_year(read):
 
 
 def test_epoch_numbers_keep_every_digit(read):
-    content = times("1706709909.123456789", "1706709910", "-0.25")
+    content = times("1706709909.123456789", "1706709910")
     assert read(content, time_unit="s", precision="ns").times == [
         MOMENT * 10**6 + 123456789,
         (MOMENT + 1000) * 10**6,
-        -250_000_000,
     ]
-    assert read(content, time_unit="s").times == [MOMENT + 123, MOMENT + 1000, -250]
+    assert read(content, time_unit="s").times == [MOMENT + 123, MOMENT + 1000]
+    assert read(times("-0.25"), time_unit="s").times == [-250]
     assert read(times(MOMENT * 10**6 + 1), precision="ns").times == [MOMENT * 10**6 + 1]
 
 

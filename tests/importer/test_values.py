@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool.errors import DataError
-from iotpool.formats.arrays import as_dictionary
+from iotpool.formats.arrays import distinct
 from iotpool.formats.cells import Cells, Notation
 from tests.support.reading import TARGET, read_files
 
@@ -238,5 +238,6 @@ def test_a_cell_is_read_alike_with_and_without_text_before_it(cell):
 @given(st.lists(st.sampled_from([None, "", "a", "b", "é" * 9])), st.integers(0, 9))
 def test_labels_are_numbered_as_arrow_does(cells, skipped):
     strings = pa.array(cells, pa.string())[skipped:]
-    ours, theirs = as_dictionary(strings), strings.dictionary_encode()
-    assert ours.dictionary.equals(theirs.dictionary) and ours.indices.equals(theirs.indices)
+    values, numbers = distinct([strings])
+    assert [values[number][0] for number in numbers] == strings.to_pylist()
+    assert len(values) == len(strings.unique())

@@ -1,19 +1,21 @@
 """Runs the importer's reading side with no server, and gathers what it would store."""
 
-from collections import defaultdict
+import datetime
+from collections import Counter, defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from iotpool.data.names import split_series
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
-from iotpool.importer.converting import DEVICE, NAME, TIME, VALUE
+from iotpool.formats.detect import open_sources
+from iotpool.formats.source import ReadOptions
 from iotpool.importer.describe import describe
 from iotpool.importer.inputs import find_inputs
 from iotpool.importer.options import Options
-from iotpool.importer.reading import Reading, ServerFacts
+from iotpool.importer.reading import Reading
 from iotpool.importer.rejects import Rejects
-from iotpool.importer.roles import Destination
+from iotpool.importer.roles import ServerFacts
+from iotpool.importer.survey import Surveyor, Workers
 
 TARGET = "root.plant.d"
 
@@ -24,6 +26,8 @@ class Outcome:
 
     points: dict = field(default_factory=lambda: defaultdict(dict))
     types: dict = field(default_factory=dict)
+    stored_rows: int = 0
+    skipped: Counter = field(default_factory=Counter)
     rejected: int = 0
     rejects: list = field(default_factory=list)
     rejects_files: list = field(default_factory=list)
@@ -50,30 +54,53 @@ def read_files(*paths, target=TARGET, zone="UTC", precision="ms", existing=None,
     }
     facts = ServerFacts(
         TimeConverter(precision, zone, options.time_unit),
-        Destination(table=table),
-        lambda devices, _: [known.get(device, {}) for device in devices],
+        table,
+        lookup=lambda devices, _: [known.get(device, {}) for device in devices],
     )
     outcome = Outcome()
     with ExitStack() as stack:
         inputs = find_inputs(paths, stack)
         rejects = stack.enter_context(closing(Rejects(options, inputs)))
-        reading = Reading(inputs, options, facts, stack)
+        workers = stack.enter_context(closing(Workers()))
+        surveyor = Surveyor(options, facts, workers, lambda _: None)
+        sources = (source for file in inputs for source in open_sources(file, ReadOptions.of(options), stack))
+        surveys = list(map(surveyor.survey, sources))
+        if not surveys:
+            raise inputs[0].error("the file is empty")
+        reading = Reading(surveys, options, facts, workers)
         outcome.description = "\n".join(describe(reading.plan))
         for step in reading.steps():
-            for part in step.converted.parts:
-                _gather(part, outcome)
+            for batch in step.batches:
+                _gather(batch, outcome)
             rejects.add(step)
+            outcome.stored_rows += step.stored_rows
+            outcome.skipped += step.skipped
     outcome.rejected, outcome.rejects, outcome.rejects_files = rejects.count, rejects.first, rejects.paths
     outcome.points = dict(outcome.points)
     return outcome
 
 
-def _gather(part, outcome):
-    for row in part.table.to_pylist():
-        time, device = row.pop(TIME), row.pop(DEVICE, part.target)
-        for column, value in ({row[NAME]: row[VALUE]} if part.pivoted else row).items():
-            series = split_series(column) if device is None else (device, column)
-            series = series[1] if series[0] == TARGET else series
-            if value is not None:
-                outcome.points[series][time] = value
-                outcome.types[series] = part.types[column].name
+def _gather(batch, outcome):
+    """In a table, a device is the table's name followed by the values of its tags."""
+    table = batch.devices.table
+    keys = [
+        key
+        for key, (_, start, stop) in zip(batch.device_keys(), batch.runs, strict=True)
+        for _ in range(start, stop)
+    ]
+    for row, key in sorted(zip(batch.row_numbers().tolist(), keys, strict=True)):
+        device = key if table is None else (table, *key) if key else table
+        for name, column in zip(batch.names, batch.columns, strict=True):
+            if (value := column.value(row)) is not None:
+                series = name if device == TARGET else (device, name)
+                outcome.points[series][int(batch.times[row])] = _as_python(value, column.type)
+                outcome.types[series] = batch.types[name].name
+
+
+def _as_python(value, kind):
+    """Timestamps are taken to be in milliseconds."""
+    if kind == DataType.DATE:
+        return datetime.date(value // 10000, value // 100 % 100, value % 100)
+    if kind == DataType.TIMESTAMP:
+        return datetime.datetime.fromtimestamp(0, datetime.UTC) + datetime.timedelta(milliseconds=value)
+    return value

@@ -58,17 +58,15 @@ def string_buffers(strings: Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]
     return np.frombuffer(offsets, np.int32, end)[strings.offset :], np.frombuffer(text or b"\0", np.uint8)
 
 
-def as_dictionary(strings: Array) -> Array:
-    """As ``dictionary_encode``, but quicker for devices that take turns, and without `compute`."""
-    offsets, text = string_buffers(strings)
-    column = Column(DataType.STRING, text, strings.buffers()[0], strings.offset, offsets)
-    numbers, first_rows = distinct_rows([column])
-    entries = [column.value(row) for row in first_rows.tolist()]
-    if strings.null_count:
-        numbers -= numbers > entries.index(None)
-        entries.remove(None)
-    indices = to_arrow(numbers, present(strings) if strings.null_count else None)
-    return pa.DictionaryArray.from_arrays(indices, pa.array(entries, pa.string()), safe=False)
+def distinct(strings: Sequence[Array]) -> tuple[list[tuple[Any, ...]], NDArray[np.int32]]:
+    """The distinct rows of some string arrays, as they appear, and each row's number among them."""
+    columns = []
+    for cells in strings:
+        offsets, text = string_buffers(cells)
+        columns.append(Column(DataType.STRING, text, cells.buffers()[0], cells.offset, offsets))
+    numbers, first_rows = distinct_rows(columns)
+    rows = first_rows.tolist()
+    return list(zip(*(map(column.value, rows) for column in columns), strict=True)), numbers
 
 
 def is_text(arrow_type: Any) -> bool:

@@ -1,6 +1,7 @@
-"""A column's cells, scanned once, and turned into values when the whole file has settled their type."""
+"""The cells of a column of values: scanned once, and converted when the whole file has settled their type."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -35,6 +36,16 @@ _WHOLE = [Kind.INTEGER, Kind.BIG]
 _TRUE_WORDS = ("yes", "y", "on", "t", "wahr", "vrai", "vero", "verdadero", "verdadeiro", "waar")
 _FALSE_WORDS = ("no", "n", "off", "f", "falsch", "faux", "falso", "onwaar")
 _HEX = re.compile(r"(?:0[xX])?((?:[0-9a-fA-F]{2})*)|[xX]'((?:[0-9a-fA-F]{2})*)'")
+# A number with its unit, such as 41.5 °C. Python and Arrow read this pattern alike.
+_WITH_UNIT = (
+    "^ *(?P<number>[-+\u2212]?[0-9.,]*[0-9])(?P<unit>[ \xa0\u202f]?[^-+0-9.,:/ \xa0\u202f][^ ]{0,11}) *$"
+)
+_KNOWN_UNIT = re.compile(
+    r"[%‰]|%?r[HhF]|[°º℃℉][CFK]?|deg[CF]?|rpm|RPM|pp[mb]|psi[ag]?|mph|kn|dB[mAi]?|lx|lux|min|sec|ft|in|gal|lbs?"
+    r"|inHg|mmHg|NTU|[KMGT]i?B|[nµμumchkMG]?(?:Wh?|VAh?|[vV][aA]rh?|V|Ah?|Hz|Pa|bar|Nm?|J|g|t|[lL]|s|h|S|Ω|K|C|F"
+    r"|m[23²³]?)(?:/\w{1,4})?"
+)
+_SAMPLED_WORDS = 8
 
 
 class Notation(NamedTuple):
@@ -57,7 +68,7 @@ class Notation(NamedTuple):
 
 
 class Values(NamedTuple):
-    """``refused`` marks the cells that held something which the type cannot; they are null in ``array``."""
+    """A converted column. ``refused`` marks the cells that its type cannot hold, which are null."""
 
     array: Array
     refused: Mask | None = None
@@ -65,6 +76,8 @@ class Values(NamedTuple):
 
 @dataclass
 class Cells:
+    """A scanned column: how each cell is spelled, and the number that it stands for."""
+
     kinds: NDArray[np.uint8]
     values: NDArray[np.int64]
     counts: Counts
@@ -116,6 +129,30 @@ class Cells:
             self.counts = count_kinds(self.kinds)
             self.source = without(self.text, found)
 
+    def some_words(self) -> list[str]:
+        """A few of the cells that are no numbers, from all over the column."""
+        rows = np.flatnonzero(self.among([Kind.WORD]))
+        return [self.text[row].as_py() for row in rows[:: len(rows) // _SAMPLED_WORDS + 1].tolist()]
+
+    def units(self) -> Counter[str]:
+        """If most cells are a number with a unit, as in ``41.5 °C``, how many have each unit."""
+        if self.counts[Kind.WORD] * 2 <= self.counts[Kind.WORD :].sum():
+            return Counter()
+        matches = [re.match(_WITH_UNIT, word) for word in self.some_words()]
+        # Letters that cling to a number may be part of a code, unless they are a known unit.
+        if not any(match and (match["unit"][0].isspace() or is_unit(match["unit"])) for match in matches):
+            return Counter()
+        units = self._split_units()[1].drop_null().value_counts()
+        return Counter(dict(zip(*(part.to_pylist() for part in units.flatten()), strict=True)))
+
+    def without_unit(self, unit: str) -> "Cells":
+        numbers, units = self._split_units()
+        return Cells.scan(compute().if_else(to_arrow(is_in(units, [unit])), numbers, self.text))
+
+    def _split_units(self) -> tuple[Array, Array]:
+        numbers, units = compute().extract_regex(self.text, _WITH_UNIT).flatten()
+        return numbers, without(compute().utf8_trim_whitespace(units), ~self.among([Kind.WORD]))
+
     def shrink(self) -> None:
         """Keeps only the numbers, or only the text, where the cells are all of one sort."""
         if not self._count(_NEEDS_TEXT):
@@ -127,6 +164,9 @@ class Cells:
         kinds = self.kinds[rows]
         source = None if self.source is None else self.source.take(to_arrow(rows))
         return Cells(kinds, self.values[rows], count_kinds(kinds), source)
+
+    def __len__(self) -> int:
+        return len(self.kinds)
 
     @property
     def nbytes(self) -> int:
@@ -208,12 +248,17 @@ class Cells:
         blobs = pa.array(
             [match and bytes.fromhex(match[1] or match[2] or "") for match in matches], pa.binary()
         )
-        return self.converted(blobs)
+        return self.with_values(blobs)
 
-    def converted(self, array: Array) -> Values:
-        """These cells as read elsewhere: a null where there was something counts as refused."""
+    def with_values(self, array: Array) -> Values:
+        """Takes values that were converted elsewhere. A null where there was a cell counts as refused."""
         refused = ~present(array) & (self.kinds > int(Kind.MISSING))
         return Values(array, refused if refused.any() else None)
+
+
+def is_unit(text: str) -> bool:
+    """Whether it is the symbol of a common unit of measurement."""
+    return _KNOWN_UNIT.fullmatch(text) is not None
 
 
 def _as_integers(reals: NDArray[np.float64]) -> NDArray[np.int64]:

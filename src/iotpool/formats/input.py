@@ -31,22 +31,44 @@ OpenZip = Callable[[Path], zipfile.ZipFile]
 
 
 class Member(NamedTuple):
+    """A file inside a zip file."""
+
     open_zip: OpenZip
     entry: zipfile.ZipInfo
 
 
 @dataclass(frozen=True)
 class Input:
-    """One file, or one member of a zip file. Bytes appended to it after it was found are not read."""
+    """One file, or one member of a zip file. Bytes beyond ``size`` are not read."""
 
     name: str
     path: Path
     size: int
     member: Member | None = None
+    #: Whether it is a temporary copy of a pipe.
     spilled: bool = False
+    #: Tags and other columns that have one value for the whole file, taken from options or from its path.
+    tags: tuple[tuple[str, str], ...] = ()
+    columns: tuple[tuple[str, str | None], ...] = ()
+    #: The start of the first line that is wanted, if the source is ``appendable``.
+    offset: int = 0
+    #: How the lines before the offset wrote dates and numbers.
+    conventions: tuple[str, ...] = ()
+
+    def constants(self, piece: Any, size: int) -> dict[str, Any]:
+        """`tags` and `columns` as arrays, for the ``size`` rows of a piece."""
+        return {
+            name: pa.repeat(pa.scalar(text, pa.string()), size) for name, text in self.columns + self.tags
+        }
+
+    def place(self, line: int | None) -> str:
+        return self.name if line is None else f"{self.name}, line {line}"
 
     def error(self, message: str, line: int | None = None) -> DataError:
-        return DataError(f"{self.name}{'' if line is None else f', line {line}'}: {message}")
+        """An error about this file, which has it as ``input``, and has ``line``."""
+        error = DataError(f"{self.place(line)}: {message}")
+        vars(error).update(input=self, line=line)
+        return error
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -59,7 +81,7 @@ class Input:
             raise self.error(f"cannot be read: {error}") from error
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, int]]:
-        """The uncompressed bytes, each lot with the position reached in the file."""
+        """The uncompressed bytes, in chunks, each with the position reached in the file."""
         return self._file_chunks(size) if self.member is None else self._member_chunks(self.member, size)
 
     def _member_chunks(self, member: Member, size: int) -> Iterator[tuple[bytes, int]]:
@@ -78,13 +100,34 @@ class Input:
             if stream is raw and position < self.size:
                 raise self.error("the file shrank while it was being imported")
 
-    def start(self) -> bytes:
-        return next(self.chunks(256), (b"", 0))[0]
+    def start(self, size: int = 256) -> bytes:
+        """The first bytes, uncompressed."""
+        return next(self.chunks(size), (b"", 0))[0]
+
+    def is_plain(self) -> bool:
+        """Whether the file's bytes are text in which a line feed is one byte, so that it can be cut there."""
+        if self.member is not None:
+            return False
+        with self.reading(), self.path.open("rb") as raw:
+            start = raw.read(len(_XZ))
+        return (
+            not start.startswith((_XZ, *_CODECS, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            and b"\0" not in start
+        )
+
+    def before_offset(self, encoding: str | None) -> tuple[int, int]:
+        """How many bytes of UTF-8, and how many lines, come before `offset`."""
+        size = lines = 0
+        for text, _ in (
+            Input(self.name, self.path, self.offset).text(4 << 20, encoding) if self.offset else ()
+        ):
+            size, lines = size + len(text), lines + count_lines(text)
+        return size, lines
 
     def text(self, size: int, encoding: str | None) -> Iterator[tuple[bytes, int]]:
-        """Whole lines as UTF-8, about ``size`` bytes at a time, each lot with the position in the file."""
+        """Whole lines as UTF-8, about ``size`` bytes at a time, each time with the position in the file."""
         rest = b""
-        for chunk, position in self._as_utf8(size, encoding):
+        for chunk, position in self.utf8_chunks(size, encoding):
             # A CR at the very end may be half of a CRLF.
             cut = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
             if len(rest) + (_first_break(chunk) if cut else len(chunk)) > MAX_LINE_BYTES:
@@ -96,7 +139,8 @@ class Input:
         if rest:
             yield rest, self.size
 
-    def _as_utf8(self, size: int, encoding: str | None) -> Iterator[tuple[bytes, int]]:
+    def utf8_chunks(self, size: int, encoding: str | None) -> Iterator[tuple[bytes, int]]:
+        """As `chunks`, in UTF-8. A byte-order mark overrules ``encoding``."""
         decoder = None
         lots = 0
         try:
@@ -111,7 +155,7 @@ class Input:
             if decoder is not None:
                 decoder.decode(b"", final=True)
         except UnicodeDecodeError as error:
-            earlier = zip(range(lots), self._as_utf8(size, encoding), strict=False)
+            earlier = zip(range(lots), self.utf8_chunks(size, encoding), strict=False)
             before = error.object[: error.start].decode(error.encoding, "replace").encode()
             line = 1 + count_lines(before) + sum(count_lines(chunk) for _, (chunk, _) in earlier)
             raise self.error(

@@ -21,8 +21,16 @@ _NAMES = (
         ),
     ),
     (2, re.compile(r"date|datum|fecha|日期|日付")),
-    (1, re.compile(r"t|ts|dt|tstamp|epoch|unix|utc|day|hour|uhrzeit|heure|hora|.*time|time.*|.*date|date.*")),
+    (
+        1,
+        re.compile(
+            r"t|ts|dt|tstamp|epoch|unix|utc|when|day|hour|uhrzeit|heure|hora|.*time|time.*|.*date|date.*"
+        ),
+    ),
 )
+HOUR_NAME = re.compile(r"(?i)hour|hr|hh|stunde|heure|hora|ora|uur|hour[ _]?(of[ _]?day|ending|beginning)")
+_MINUTE_NAME = re.compile(r"(?i)minute|minuto|mm")
+_LIKE_CLOCK = re.compile(r"\D{0,5}\d\d?\s?[:h時时]\s?\d\d")
 _DOTTED_CLOCK = re.compile(r"\d\d?\.\d\d\.\d\d")
 
 
@@ -57,14 +65,31 @@ def time_candidates(columns: Mapping[str, Array]) -> list[tuple[str, ...]]:
     if not scores:
         scores = {(name,): 0 for name in names if ranks[name] > 1}
     best = [choice for choice, score in scores.items() if score == max(scores.values())]
-    if best and len(best[0]) == 1 and (date := best[0][0]) in dates:
-        # Where another column may hold the time of day, a better name is no reason to lose it.
-        for name, (form, this_century) in forms.items():
-            if form > Form.DATE or (this_century and ranks[name]):
-                best.append((name,))
-            elif ranks[name] == 3 and form in (Form.INTEGER, Form.FRACTION):
-                best.append((date, name))
-    return list(dict.fromkeys(best))
+    if len(best) == 1 and len(best[0]) == 1 and best[0][0] in dates:
+        return _beside_a_date(best[0][0], columns, forms)
+    return best
+
+
+def _beside_a_date(
+    date: str, columns: Mapping[str, Array], forms: Mapping[str, tuple[Form, bool]]
+) -> list[tuple[str, ...]]:
+    """The choices where the best name has only dates. Another column may hold the time of day."""
+    cells = columns[date][:_SAMPLE_ROWS].to_pylist()
+    # A daily logger's TIMESTAMP is at midnight, and its other times are those of the day's extremes.
+    states_midnight = time_name_rank(date) == 3 and ":" in str(cells[0])
+    choices: list[tuple[str, ...]] = []
+    for name, (form, this_century) in forms.items():
+        is_number = form in (Form.INTEGER, Form.FRACTION)
+        if form > Form.DATE or (this_century and time_name_rank(name)):
+            choices += [] if states_midnight and len(set(cells)) == len(cells) else [(name,)]
+        elif is_number and HOUR_NAME.fullmatch(name):
+            choices.append((date, name, *filter(_MINUTE_NAME.fullmatch, columns)))
+        elif is_number and time_name_rank(name) == 3:
+            choices.append((date, name))
+        elif form == Form.UNREADABLE and _LIKE_CLOCK.match(str(columns[name][0])):
+            return [(date, name)]  # It is better to say that it cannot be read than to store at midnight.
+    # If dates repeat, then by themselves they would put several rows at one time.
+    return choices if choices and len(set(cells)) < len(cells) else [*choices, (date,)]
 
 
 def _form(cells: Array) -> tuple[Form, bool]:

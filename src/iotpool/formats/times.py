@@ -2,9 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, tzinfo
 from decimal import Decimal
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -13,20 +16,22 @@ from numpy.typing import NDArray
 
 from iotpool._core.columns.column import Column
 from iotpool._core.text.parse_time import Form, Order, scan
-from iotpool.data.time import PER_SECOND, TimeConverter
+from iotpool.data.time import PER_SECOND, TimeConverter, parse_zone
 from iotpool.data.types import DataType
+from iotpool.errors import DataError
 from iotpool.formats.arrays import (
     Array,
     Mask,
     Rows,
     as_text,
     compute,
+    distinct,
     present,
     string_buffers,
     to_arrow,
     to_numpy,
+    without,
 )
-from iotpool.formats.time_format import rewritten
 
 #: What ``--time-format`` takes beside strptime formats.
 EXCEL = "excel"
@@ -43,6 +48,31 @@ _EXCEL_DAYS_TO_1970 = 25_569
 # Excel's own 1.70407E+12 has lost its last digits, and does not match.
 _SCIENTIFIC = r"^\d(\.\d+)?e\+?\d\d?$|^\d\.\d{7,}E\+?\d\d?$"
 _MIDNIGHT = r"[ T](0?0:00(:00(\.0+)?)?|12:00(:00)? AM)$"
+# Directive: (the part that it gives, its pattern).
+_DIRECTIVES = {
+    "Y": ("year", r"\d{4}"),
+    "y": ("year", r"\d\d"),
+    "m": ("month", r"\d\d?"),
+    "b": ("month", "[A-Za-z]{3,9}"),
+    "B": ("month", "[A-Za-z]{3,9}"),
+    "d": ("day", r"\d\d?"),
+    "j": ("day_of_year", r"\d\d?\d?"),
+    "H": ("hour", r"\d\d?"),
+    "I": ("hour", r"\d\d?"),
+    "M": ("minute", r"\d\d?"),
+    "S": ("second", r"\d\d?"),
+    "f": ("fraction", r"\d+"),
+    "p": ("half", "[AaPp][Mm]"),
+    "z": ("zone", r"Z|[-+]\d\d(?::?\d\d)?"),
+    "Z": ("zone", "Z|UTC|GMT"),
+    "a": ("weekday", r"\pL+"),
+    "A": ("weekday", r"\pL+"),
+}
+_DEFAULTS = {"month": "1", "day": "1", "hour": "0", "minute": "0", "second": "0", "fraction": "0"}
+
+_ZONE_NAME = r"^(?P<time>.*[\dMm]) +(?P<zone>[A-Z]{3,5}|[A-Z][a-z]+/[\w/+-]+) *$"
+_ADVICE_FOR_POOLS = re.compile(r"; [^;]*(time_unit=|zone_id).*")
+_GERMAN_ZONES = {"MEZ": "CET", "MESZ": "CEST"}
 
 Ticks = NDArray[np.int64]
 Refusals = list[tuple[Rows, str]]
@@ -50,12 +80,16 @@ Refusals = list[tuple[Rows, str]]
 
 @dataclass
 class TimeCells:
+    """Scanned times: the form of each, the orders of day and month that it fits, and its value."""
+
     forms: NDArray[np.uint8]
     orders: NDArray[np.uint8]
     seconds: NDArray[np.int64]
     nanos: NDArray[np.int32]
     #: Kept only while the order of day and month is open.
     text: Array | None = None
+    #: For local times that name their zone, as in ``14:05 CET``, that name.
+    zones: Array | None = None
 
     @classmethod
     def scan(cls, cells: Array, time_format: str | None = None) -> Self:
@@ -74,13 +108,25 @@ class TimeCells:
             return cls._in_one_order(cells, ORDERS[time_format])
         if time_format not in (None, EXCEL):
             return cls._by_format(cells, time_format)
-        times = cls(*scan(*string_buffers(cells), Order.DAY), cells)
-        if (times.forms == int(Form.UNREADABLE)).any():
-            times = cls(*scan(*string_buffers(_without_exponents(cells)), Order.DAY), cells)
+        times = cls._from_text(cells, Order.DAY)
         if time_format == EXCEL:
             times._count_as_days()
         if (times.orders == int(Order.ANY)).all():
             times.text = None
+        return times
+
+    @classmethod
+    def _from_text(cls, cells: Array, order: Order) -> Self:
+        times = cls(*scan(*string_buffers(cells), order), cells)
+        unreadable = times.forms == int(Form.UNREADABLE)
+        if not unreadable.any():
+            return times
+        local, zones = compute().extract_regex(without(cells, ~unreadable), _ZONE_NAME).flatten()
+        cells = _without_exponents(compute().coalesce(local, cells))
+        times = cls(*scan(*string_buffers(cells), order), cells)
+        if (named := present(zones)).any():
+            times.forms[named & ~np.isin(times.forms, (Form.LOCAL, Form.CLOCK))] = Form.UNREADABLE
+            times.zones = zones
         return times
 
     @classmethod
@@ -90,14 +136,14 @@ class TimeCells:
 
     @classmethod
     def _in_one_order(cls, cells: Array, order: Order) -> Self:
-        times = cls(*scan(*string_buffers(cells), order))
+        times = cls._from_text(cells, order)
         times.forms[times.orders & int(order) == 0] = Form.UNREADABLE
-        times.orders[:] = Order.ANY
+        times.orders[:], times.text = Order.ANY, None
         return times
 
     @classmethod
     def _by_format(cls, cells: Array, time_format: str) -> Self:
-        day_first, days_of_year = rewritten(cells, time_format)
+        day_first, days_of_year = _rewritten(cells, time_format)
         times = cls._in_one_order(day_first, Order.DAY)
         readable = times.forms >= int(Form.DATE)
         if days_of_year is not None:
@@ -119,48 +165,99 @@ class TimeCells:
     def is_number(self) -> Mask:
         return (self.forms == int(Form.INTEGER)) | (self.forms == int(Form.FRACTION))  # type: ignore[no-any-return]
 
+    def is_local(self) -> Mask:
+        """Which times have a date and a time of day, but say nothing of their zone."""
+        local: Mask = self.forms == int(Form.LOCAL)
+        return local if self.zones is None else local & ~present(self.zones)
+
     def take(self, rows: Rows) -> "TimeCells":
-        text = None if self.text is None else self.text.take(to_arrow(rows))
-        return TimeCells(self.forms[rows], self.orders[rows], self.seconds[rows], self.nanos[rows], text)
+        text, zones = (
+            None if each is None else each.take(to_arrow(rows)) for each in (self.text, self.zones)
+        )
+        return TimeCells(
+            self.forms[rows], self.orders[rows], self.seconds[rows], self.nanos[rows], text, zones
+        )
 
     @property
     def nbytes(self) -> int:
-        return 14 * len(self.forms) + (0 if self.text is None else int(self.text.nbytes))
+        return 14 * len(self.forms) + sum(
+            int(each.nbytes) for each in (self.text, self.zones) if each is not None
+        )
+
+    def possible_orders(self) -> list[Order]:
+        """The orders of day and month that fit all these times. If none matters, any one."""
+        common = int(np.bitwise_and.reduce(self.orders))
+        return [Order.DAY] if self.text is None else [order for order in ORDERS.values() if order & common]
 
     def in_order(self, order: Order | None) -> tuple["TimeCells", Mask]:
         """These times read in an order, and which of them exist in it. With None, only the certain do."""
         if self.text is None or order is None:
             return self, self.orders == int(Order.ANY)
-        times = self if order == Order.DAY else TimeCells(*scan(*string_buffers(self.text), order))
-        return times, self.orders & int(order) != 0
+        seconds = self.seconds
+        if order != Order.DAY:
+            seconds = np.where(
+                self.orders == int(Order.ANY), seconds, scan(*string_buffers(self.text), order)[2]
+            )
+        return TimeCells(self.forms, self.orders, seconds, self.nanos, None, self.zones), self.orders & int(
+            order
+        ) != 0
 
-    def ticks(self, clock: TimeConverter, wanted: Mask) -> tuple[Ticks, Refusals]:
-        """The ticks of the wanted rows, and those among them that the clock refuses."""
+    def ticks(self, converter: TimeConverter, wanted: Mask) -> tuple[Ticks, Refusals]:
+        """The ticks of the wanted rows, and those among them that have none, with the reasons."""
         ticks = np.zeros(len(self.forms), np.int64)
-        refused_rows = defaultdict(list)
-        zoned, number = self.forms == int(Form.ZONED), self.is_number()
-        for group, convert in (
-            (number, self._from_numbers),
-            (zoned, self._from_moments),
-            (~number & ~zoned, self._from_moments),
-        ):
-            rows = np.flatnonzero(group & wanted)
-            refused: dict[int, str] = {}
-            if len(rows):
-                ticks[rows] = convert(rows, clock.lenient(refused))
-            for place, reason in refused.items():
-                refused_rows[reason].append(rows[place])
+        refused_rows: dict[str, list[int]] = defaultdict(list)
+        for rows, own in self._by_zone(converter, wanted):
+            if isinstance(own, str):
+                refused_rows[own] += rows.tolist()
+            elif len(rows):
+                refused: dict[int, str] = {}
+                ticks[rows] = self._convert(rows, own.lenient(refused))
+                for place, reason in refused.items():
+                    refused_rows[_ADVICE_FOR_POOLS.sub("", reason)].append(rows[place])
         return ticks, [(np.array(rows), reason) for reason, rows in refused_rows.items()]
 
-    def _from_numbers(self, rows: Rows, clock: TimeConverter) -> Ticks:
-        ticks = clock.row_times(Column(DataType.INT64, self.seconds[rows]))
-        per_unit = clock.per_second // PER_SECOND[clock.time_unit or clock.precision]
-        return ticks + self.nanos[rows].astype(np.int64) * per_unit // _GIGA if per_unit > 1 else ticks
+    def _by_zone(self, converter: TimeConverter, wanted: Mask) -> Iterator[tuple[Rows, TimeConverter | str]]:
+        """Rows that are converted alike, with their converter or the reason why they have none."""
+        zoned, number = self.forms == int(Form.ZONED), self.is_number()
+        named = np.zeros_like(wanted) if self.zones is None else present(self.zones)
+        for group in (number, zoned, ~(number | zoned | named)):
+            yield np.flatnonzero(group & wanted), converter
+        if len(rows := np.flatnonzero(named & wanted)):
+            names, numbers = distinct([self.take(rows).zones])
+            years = np.clip(self.seconds[rows].astype("M8[s]").astype("M8[Y]").astype(int) + 1970, 1, 9999)
+            for code in np.unique(codes := numbers.astype(np.int64) * 10_000 + years).tolist():
+                (name,) = names[code // 10_000]
+                zone = named_zone(name, converter.zone, code % 10_000)
+                unknown = f"the time is in {name} which is not a zone that --zone uses"
+                yield rows[codes == code], TimeConverter(converter.precision, zone) if zone else unknown
 
-    def _from_moments(self, rows: Rows, clock: TimeConverter) -> Ticks:
-        naive = bool(self.forms[rows[0]] != Form.ZONED)
-        ticks = clock.row_times(clock.instants(Column(DataType.INT64, self.seconds[rows]), "s", naive))
-        return ticks + self.nanos[rows] // (_GIGA // clock.per_second)
+    def _convert(self, rows: Rows, converter: TimeConverter) -> Ticks:
+        whole, nanos = Column(DataType.INT64, self.seconds[rows]), self.nanos[rows]
+        form = self.forms[rows[0]]
+        if form >= Form.DATE:
+            whole = converter.instants(whole, "s", bool(form != Form.ZONED))
+        else:
+            nanos = nanos // PER_SECOND[converter.time_unit or converter.precision]
+        # Times that passed through a float end in 999 or 001, so they are rounded to the microsecond first.
+        rounding = 500 if converter.precision == "ms" else 0
+        return converter.row_times(whole) + (nanos + rounding) // (_GIGA // converter.per_second)
+
+
+@lru_cache(maxsize=1024)
+def named_zone(name: str, zone: tzinfo, year: int) -> str | None:
+    """The region or offset that a time's own zone name means, or None.
+
+    An abbreviation means different things in different places, so it must be one that ``zone`` uses.
+    """
+    if "/" in name:
+        with suppress(DataError):
+            parse_zone(name)
+            return name
+    for month in (1, 7):
+        moment = datetime(year, month, 15, tzinfo=zone)
+        if moment.tzname() == _GERMAN_ZONES.get(name, name):
+            return moment.strftime("%z")[:5]
+    return None
 
 
 def unit_by_size(number: int) -> str | None:
@@ -168,11 +265,17 @@ def unit_by_size(number: int) -> str | None:
     return next((unit for unit, count in PER_SECOND.items() if number // count in _THIS_CENTURY), None)
 
 
-def joined(columns: Sequence[Array]) -> Array:
-    """The one column of times, or a date and a time with a space between."""
+def joined(columns: Sequence[Array], *, counts_hours: bool = False) -> Array:
+    """The one column of times, or a date and a time of day as one text.
+
+    With ``counts_hours`` the date is followed by whole hours, and perhaps by minutes and seconds.
+    """
     if len(columns) == 1:
         return columns[0]
     dates, *clocks = map(as_text, columns)
+    if counts_hours:
+        clocks = [compute().binary_join_element_wise(*clocks, ":")]
+        clocks = [compute().replace_substring_regex(clocks[0], r"^(\d\d?)$", r"\1:00")]
     # Databases and pandas give a date a time of day, even beside the real one.
     if any(re.search(_MIDNIGHT, date or "") for date in dates[:20].to_pylist()):
         dates = compute().replace_substring_regex(dates, _MIDNIGHT, "")
@@ -180,8 +283,45 @@ def joined(columns: Sequence[Array]) -> Array:
 
 
 def _without_exponents(cells: Array) -> Array:
+    """Spells out numbers such as 1.7067e+12, which the scanner does not read."""
     scientific = compute().match_substring_regex(cells, _SCIENTIFIC).fill_null(False)
     if not scientific.true_count:
         return cells
     plain = [format(Decimal(cell), "f") for cell in cells.filter(scientific).to_pylist()]
     return compute().replace_with_mask(cells, scientific, pa.array(plain, pa.string()))
+
+
+@lru_cache
+def _time_pattern(time_format: str) -> str:
+    """The regular expression for a strptime format."""
+    expanded = time_format.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S").strip()
+    pattern, parts = "", []
+    for token in re.finditer(r"%(.?)|\s+|.", expanded):
+        if token[1] in _DIRECTIVES:
+            part, digits = _DIRECTIVES[token[1]]
+            # With nothing between two numbers, only their widths part them.
+            if re.search("%[YymdjHIMS]%[YymdjHIMSf]", expanded[max(token.start() - 2, 0) : token.end() + 2]):
+                digits = digits.replace(r"\d?", r"\d")
+            pattern += f"(?P<{part}>{digits})"
+            parts.append(part)
+        elif token[1] not in (None, "%"):
+            known = " ".join(f"%{letter}" for letter in _DIRECTIVES)
+            raise DataError(f"--time-format cannot use {token[0]}, only {known}; for numbers use --time-unit")
+        else:
+            pattern += r"\s+" if token[0].isspace() else re.escape(token[0][-1])
+    dated = "year" in parts and ({"month", "day"} <= set(parts)) != ("day_of_year" in parts)
+    if not dated or len(set(parts)) < len(parts) or ("%I" in expanded) != ("half" in parts):
+        raise DataError(
+            f"--time-format {time_format!r} must give the year, month and day once each, and %p with %I;"
+            " an example is '%d/%m/%Y %H:%M:%S'"
+        )
+    return rf"^\s*{pattern}\s*$"
+
+
+def _rewritten(cells: Array, time_format: str) -> tuple[Array, Array | None]:
+    """The cells day first, null where they do not match; and the days of the year, if the format has %j."""
+    matches = compute().extract_regex(cells, _time_pattern(time_format))
+    found = dict(zip((part.name for part in matches.type), matches.flatten(), strict=True))
+    template = "day - month - year _ hour : minute : second . fraction half zone".split()  # noqa: SIM905
+    pieces = [found.get(part, _DEFAULTS.get(part, part if len(part) == 1 else "")) for part in template]
+    return compute().binary_join_element_wise(*pieces, ""), found.get("day_of_year")

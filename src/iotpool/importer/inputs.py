@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import IO
+from urllib.parse import unquote
 
 from iotpool.errors import DataError
 from iotpool.formats.input import Input, Member, OpenZip
@@ -32,7 +33,9 @@ def find_inputs(paths: Iterable[str | os.PathLike[str]], stack: ExitStack) -> li
             continue
         for path in _expand(given):
             if path.is_file():
-                found[path.resolve()] = Input(str(path), path, path.stat().st_size)
+                found[path.resolve()] = Input(
+                    str(path), path, path.stat().st_size, columns=_partition_columns(path)
+                )
             else:
                 with path.open("rb") as pipe:
                     found[path] = _spill(str(path), pipe, stack)
@@ -43,6 +46,15 @@ def find_inputs(paths: Iterable[str | os.PathLike[str]], stack: ExitStack) -> li
     if not inputs:
         raise DataError("there is no file to import")
     return inputs
+
+
+def _partition_columns(path: Path) -> tuple[tuple[str, str | None], ...]:
+    """A partitioned data set keeps some columns only in the names of its folders: site=north/."""
+    folders = (folder.partition("=") for folder in path.parent.parts if "=" in folder[1:])
+    return tuple(
+        (unquote(name), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
+        for name, _, value in folders
+    )
 
 
 def _expand(given: str) -> list[Path]:

@@ -1,7 +1,7 @@
 """Turns the surveys of all files into one plan: where each column goes, and as what type."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,43 +10,46 @@ import pyarrow as pa
 
 from iotpool._core.text.parse_number import Kind
 from iotpool.data.columns import to_column
-from iotpool.data.names import column_name, column_names, device_path
+from iotpool.data.names import column_name, column_names, join_path
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
 from iotpool.formats.cells import Notation
-from iotpool.formats.source import UNNAMED
-from iotpool.importer.inference import MARK_NAMES, ORDER_NAMES, Tally, notation, possible_orders, proven_marks
+from iotpool.formats.source import UNNAMED, Source
+from iotpool.formats.time_columns import time_name_rank
+from iotpool.importer import column_types
+from iotpool.importer.column_types import MARK_NAMES, NUMBER_TYPES, TypeVotes
+from iotpool.importer.mixed_devices import mixed_devices
 from iotpool.importer.options import Options
-from iotpool.importer.roles import ROW_NUMBERS, Field, Roles, unknown_column
-from iotpool.importer.scanning import Key
+from iotpool.importer.roles import ROW_NUMBERS, Field, Roles, ServerFacts, Types, path_nodes, unknown_column
+from iotpool.importer.scan import Key
 from iotpool.importer.survey import Survey
-from iotpool.importer.time_plan import TimePlan, plan_time
+from iotpool.importer.time_plan import ORDER_NAMES, TimePlan, plan_time, possible_orders
 
-Types = Mapping[str, int]
-Lookup = Callable[[Sequence[str], Sequence[str]], Sequence[Types]]
-"""Given devices or a table, and names: the types of the series that exist in each."""
-
-_NUMBERS = (DataType.INT32, DataType.INT64, DataType.FLOAT, DataType.DOUBLE)
 _Series = tuple[str | None, str]
 
 
 @dataclass
 class ColumnPlan:
-    """``name`` is as the server stores it. ``type`` is for a new series, and None if there is no value."""
+    """Where one column goes. ``name`` is as the server stores it."""
 
     target: str | None
     name: str
-    notation: Notation | None = None
+    #: The type for a new series, and whether the user or the header gave it. None if there are no values.
     type: DataType | None = None
     declared: bool = False
+    notation: Notation | None = None
+    #: What follows each number in its cell, and is taken off.
+    unit: str | None = None
     #: Why its values cannot be stored, if they cannot.
     refusal: str | None = None
+    #: What to ask the user, unless the type is declared or the series exists.
+    doubt: str | None = None
 
 
 class Route(NamedTuple):
-    """Where the rows with one key go: a device or table, or else nowhere, for the reason given."""
+    """Where the rows with one key go: to a device, or else nowhere, for the reason given."""
 
     target: str | None
     refusal: str | None = None
@@ -54,6 +57,8 @@ class Route(NamedTuple):
 
 @dataclass
 class FilePlan:
+    """How one file that has rows is read."""
+
     survey: Survey
     roles: Roles
     time: TimePlan
@@ -61,111 +66,166 @@ class FilePlan:
     marks: set[str]
     #: By the column's name in the file, or with ``--pivot`` by the name in the name column.
     columns: dict[str, ColumnPlan] = field(default_factory=dict)
+    #: Only in the tree model, and only where the labels of a row choose its device.
     routes: dict[Key, Route] = field(default_factory=dict)
+    #: The stored names of a table's tags and attributes.
+    labels: tuple[str, ...] = ()
 
     @cached_property
     def conventions(self) -> list[str]:
-        """What a rejects file has to be told, since its few rows may not show it."""
+        """What a later reading of only some of its rows has to be told, since they may not show it."""
         usual = self.survey.source.separator == "," and self.marks == {"."}
         notes = [ORDER_NAMES[self.time.order]] if self.time.order else []
         notes += [] if usual else sorted(MARK_NAMES[mark] for mark in self.marks)
-        return notes + [ROW_NUMBERS] * (ROW_NUMBERS in self.roles.ignored.values())
+        return notes + ([ROW_NUMBERS] if ROW_NUMBERS in self.roles.ignored.values() else [])
 
     @cached_property
     def targets(self) -> list[str]:
-        routed: Iterable[Route | ColumnPlan] = (
-            self.routes.values() if self.roles.keys else self.columns.values()
-        )
+        routed: Iterable[Route | ColumnPlan] = (self.routes or self.columns).values()
         return list(dict.fromkeys(each.target for each in routed if each.target is not None))
 
 
 class Plan:
-    def __init__(
-        self,
-        surveys: list[Survey],
-        options: Options,
-        clock: TimeConverter,
-        tag_order: TagOrder,
-        lookup: Lookup,
-    ) -> None:
-        self.surveys, self._options, self._tag_order = surveys, options, tag_order
+    """The plan for all files of an import. Making it raises `DataError` for whatever is ambiguous."""
+
+    def __init__(self, surveys: Sequence[Survey], options: Options, facts: ServerFacts) -> None:
+        self.surveys, self.options, self._facts = surveys, options, facts
         #: By the place of the survey; a file without rows has none.
         self.files: dict[int, FilePlan] = {}
-        self._tallies: dict[_Series, Tally] = defaultdict(Tally)
+        self._votes: dict[_Series, TypeVotes] = defaultdict(TypeVotes)
         self._own_types: dict[_Series, set[DataType]] = defaultdict(set)
         self._declared: dict[_Series, DataType] = {}
-        alike = defaultdict(list)
+        self._units: dict[_Series, str] = {}
+        alike: dict[tuple[object, ...], dict[int, Survey]] = defaultdict(dict)
         for place, survey in enumerate(surveys):
-            if survey.scanner is not None:
-                alike[survey.source.separator, tuple(survey.source.names)].append(place)
-        for places in alike.values():
-            # A file that cannot settle something by itself follows the others with its header.
-            orders = possible_orders(surveys[place] for place in places)
-            marks = {place: proven_marks(surveys[place]) for place in places}
-            all_marks = set().union(*marks.values())
-            for place in places:
-                survey = surveys[place]
-                assert survey.scanner is not None
-                time = plan_time(survey, clock, options, orders)
-                file = FilePlan(survey, survey.scanner.roles, time, marks[place] or all_marks)
-                self._add_columns(file)
-                self._add_routes(file)
-                self.files[place] = file
+            alike[survey.source.separator, tuple(survey.source.names)][place] = survey
+        with_rows = {id(survey.source.input) for survey in surveys if survey.scanner is not None}
+        for group in alike.values():
+            for survey in group.values():
+                if id(survey.source.input) not in with_rows:
+                    _check_without_rows(survey, options, any(each.rows for each in group.values()))
+            self._add_like_files({place: survey for place, survey in group.items() if survey.scanner})
+        self.files = dict(sorted(self.files.items()))
         self._settle_types()
         self._check_options()
+        self._check_measurements()
         targets = list(dict.fromkeys(target for file in self.files.values() for target in file.targets))
         names = list({column.name: None for file in self.files.values() for column in file.columns.values()})
-        self.existing: dict[str, Types] = dict(zip(targets, lookup(targets, names), strict=True))
+        self.existing: dict[str, Types] = dict(zip(targets, facts.lookup(targets, names), strict=True))
         for file in self.files.values():
-            self._check_notations(file)
+            self._check_doubts(file)
 
     def type_of(self, column: ColumnPlan, target: str | None) -> DataType | None:
-        """An existing series decides."""
+        """The type that a column gets in a device or table. An existing series decides."""
         existing = self.existing[target].get(column.name) if target in self.existing else None
         return column.type if existing is None else DataType(existing)
 
-    def targets_of(self, file: FilePlan, column: ColumnPlan) -> Sequence[str]:
-        return file.targets if file.roles.keys or column.target is None else [column.target]
-
     def types_in(self, file: FilePlan, column: ColumnPlan) -> set[DataType]:
-        """The types that a column has in the devices to which the file sends it."""
-        targets = self.targets_of(file, column)
-        unlike = {id(self.existing[target]): target for target in targets}.values()
-        return {kind for target in unlike if (kind := self.type_of(column, target)) is not None}
+        """The types that a column gets in all the devices to which the file sends it."""
+        kinds = (self.type_of(column, target) for target in self._unlike_targets(file, column))
+        return {kind for kind in kinds if kind is not None}
+
+    def exists(self, file: FilePlan, column: ColumnPlan) -> bool:
+        return any(column.name in self.existing[target] for target in self._unlike_targets(file, column))
+
+    def _unlike_targets(self, file: FilePlan, column: ColumnPlan) -> Iterable[str]:
+        """One of each set of devices that have the same series."""
+        targets = file.targets if file.routes or column.target is None else [column.target]
+        return {id(self.existing[target]): target for target in targets}.values()
+
+    def _add_like_files(self, surveys: dict[int, Survey]) -> None:
+        """A file that cannot settle something by itself follows the others that have its header."""
+        orders = possible_orders(list(surveys.values()))
+        for place, survey in surveys.items():
+            time = plan_time(survey, self._facts.clock, self.options, orders)
+            self.files[place] = file = FilePlan(survey, survey.roles, time, set())
+            self._add_columns(file)
+            self._add_routes(file)
+        files = [self.files[place] for place in surveys]
+        all_marks = set().union(*(file.marks for file in files))
+        for file in files:
+            inherited = {mark for mark, name in MARK_NAMES.items() if name in file.survey.source.conventions}
+            file.marks = file.marks or inherited or all_marks
+            self._count_votes(file)
+        suspects = [file.survey.device_columns for file in files if file.survey.device_columns]
+        for name in (
+            {name for each in suspects for name in each.spans} if self.options.duplicates == "error" else ()
+        ):
+            file = next(file for file in files if name in file.columns)
+            question = mixed_devices(name, suspects, [other for other in file.columns if other != name])
+            file.columns[name].doubt = question or file.columns[name].doubt
 
     def _add_columns(self, file: FilePlan) -> None:
-        survey, error = file.survey, file.survey.source.input.error
-        taken, told = _label_columns(file), self._options.decimal
-        for heading in {**survey.kinds, **survey.arrow_types}:
-            counts = survey.kinds[heading].tolist() if heading in survey.kinds else None
-            filled = survey.rows if counts is None else sum(counts[Kind.WORD :])
-            place = file.roles.field(heading)
+        survey, roles, error = file.survey, file.roles, file.survey.source.input.error
+        try:
+            labels = tuple(map(roles.renamed, roles.labels)) if roles.table else ()
+            file.labels = column_names(labels, table=True)
+        except DataError as refused:
+            raise error(str(refused)) from refused
+        taken = {(roles.target, name): label for name, label in zip(file.labels, labels, strict=True)}
+        for heading, evidence in survey.columns.items():
+            place = roles.field(heading)
             try:
-                if heading.startswith(UNNAMED) and not file.roles.pivot and heading[len(UNNAMED) :].isdigit():
+                if (
+                    not roles.pivot
+                    and place.name.removeprefix(UNNAMED).isdigit()
+                    and place.name.startswith(UNNAMED)
+                ):
                     raise DataError("the column has values but no name")
-                column = ColumnPlan(place.target, column_name(place.name, table=file.roles.table))
-                own_type = _own_type(survey.arrow_types.get(heading), file.time.clock)
+                column = ColumnPlan(place.target, column_name(place.name, table=roles.table))
+                own_type = _own_type(evidence.arrow_type, file.time.clock)
             except DataError as refused:
-                if filled * 2 > survey.rows and not file.roles.pivot:
-                    raise error(f"column {heading!r}: {refused.args[0]}, or use --exclude") from refused
-                file.columns[heading] = ColumnPlan(place.target, "unnamed", refusal=refused.args[0])
+                filled = evidence.filled if evidence.arrow_type is None else survey.rows
+                reason = refused.args[0].removesuffix("; rename it").removesuffix("; rename the column")
+                if filled * 2 > survey.rows and not roles.pivot:
+                    rename = (
+                        "" if evidence.arrow_type is not None and "no type" in reason else "--rename it or "
+                    )
+                    raise error(
+                        f"column {heading!r}: {reason}; {rename}leave it out with --exclude"
+                    ) from refused
+                file.columns[heading] = ColumnPlan(place.target, "unnamed", refusal=reason)
                 continue
             series = column.target, column.name
             if taken.setdefault(series, heading) != heading:
-                raise error(f"{taken[series]!r} and {heading!r} would be one series; rename or --exclude one")
+                raise error(
+                    f"{taken[series]!r} and {heading!r} would be one series; --rename or --exclude one"
+                )
             file.columns[heading] = column
             self._declare(series, place, file)
             if own_type is not None:
                 self._own_types[series].add(own_type)
-            if counts is not None:
-                column.notation = (
-                    Notation(told, grouped=True) if told else notation(survey, heading, file.marks)
+            column.unit = column_types.unit_in_cells(evidence, place.declared)
+            column.doubt = column_types.doubt(heading, evidence, column.unit)
+            if column.unit and self._units.setdefault(series, column.unit) != column.unit:
+                raise error(
+                    f"column {heading!r} is in {column.unit} here and in {self._units[series]} in another"
+                    " file; import the files apart, with --rename"
                 )
-                written = column.notation or Notation("," if counts[Kind.COMMA_OR_GROUP] else ".")
-                marked_text = 0 if heading in survey.typed else survey.marked_text.get(heading, 0)
-                self._tallies[series].add(counts, written, marked_text)
-        if not file.columns and not file.roles.pivot:
+        if survey.rows and not file.columns and not roles.pivot:
             raise error("there is no column of values beside the time; check --separator and --tags")
+        file.marks = column_types.proven_marks(
+            column_types.kinds_of(survey.columns[heading], column.unit)
+            for heading, column in file.columns.items()
+        )
+
+    def _count_votes(self, file: FilePlan) -> None:
+        survey, told = file.survey, self.options.decimal
+        for heading, column in file.columns.items():
+            evidence = survey.columns[heading]
+            if column.refusal is not None or evidence.arrow_type is not None:
+                column.notation = Notation()
+                continue
+            counts = column_types.kinds_of(evidence, column.unit)
+            column.notation = (
+                Notation(told, grouped=True)
+                if told
+                else column_types.notation(counts, survey.source, file.marks)
+            )
+            written = column.notation or Notation("," if counts[Kind.COMMA_OR_GROUP] else ".")
+            self._votes[column.target, column.name].add(
+                counts, written, column_types.cells_marked_as_text(survey, evidence)
+            )
 
     def _declare(self, series: _Series, place: Field, file: FilePlan) -> None:
         if place.declared is not None and self._declared.setdefault(series, place.declared) != place.declared:
@@ -176,16 +236,16 @@ class Plan:
 
     def _add_routes(self, file: FilePlan) -> None:
         roles = file.roles
-        for key in file.survey.keys:
-            labels = dict(zip(roles.keys, key, strict=True))
+        names = [roles.renamed(name) for name in roles.tags]
+        # A measurement's tags come sorted, whatever other tags its first points had.
+        order = TagOrder() if file.survey.source.tags else self._facts.tag_order
+        for key in file.survey.keys if roles.labels and not roles.table else ():
+            target, *tags = key if roles.device else (roles.target, *key)
             try:
-                if roles.pivot and not labels.pop(roles.pivot[0]):
-                    raise DataError("the name is missing", column=roles.pivot[0])
-                target = roles.target if roles.device is None else labels.pop(roles.device)
                 if target is None:
                     raise DataError("the device is missing", column=roles.device)
-                target = self._tag_order.device(target, labels) if labels else target
-                file.routes[key] = Route(target if roles.table else device_path(target))
+                target = join_path(path_nodes(target)) if roles.device else target
+                file.routes[key] = Route(order.device(target, dict(zip(names, tags, strict=True))))
             except DataError as refused:
                 file.routes[key] = Route(None, str(refused))
 
@@ -195,45 +255,84 @@ class Plan:
                 series = column.target, column.name
                 column.declared = series in self._declared
                 if column.refusal is None:
-                    found = self._own_types[series] | {self._tallies[series].type()}
+                    found = self._own_types[series] | {self._votes[series].winner(self.options.whole_numbers)}
                     column.type = self._declared.get(series, _common_type(found - {None}))
 
     def _check_options(self) -> None:
-        options, files = self._options, self.files.values()
-        if files and (absent := set.intersection(*({*f.roles.excluded} - f.survey.names for f in files))):
-            raise DataError(unknown_column("--exclude", min(absent), self.surveys[0].source.names))
-        known = {name for file in files for name in file.columns}
-        known |= {file.roles.field(name).name for file in files for name in file.columns}
-        for name in options.types:
-            if files and name not in known and not options.pivot:
-                raise DataError(f"--type names {name!r}, which is not a column of values")
+        options, files = self.options, list(self.files.values())
         for file in files:
             used = {column.target for column in file.columns.values()}
             if used and file.roles.target and file.roles.target not in used:
                 raise file.survey.source.input.error("it names its own devices; leave out --to")
+        if not files or options.incremental:  # Such a run sees only some of the files.
+            return
+        source = files[0].survey.source
+        if absent := set.intersection(*({*file.roles.excluded} - file.survey.names for file in files)):
+            raise DataError(unknown_column("--exclude", min(absent), source.names))
+        headings = {name for file in files for name in file.columns}
+        stored = {file.roles.field(name).name for file in files for name in file.columns}
+        for name in options.types:
+            if name not in headings and name not in stored and not options.pivot:
+                raise DataError(f"--type names {name!r}, which is not a column of values")
+        surveys = [file.survey for file in files]
+        has_values = any(column.has_values for survey in surveys for column in survey.columns.values())
+        if not (has_values or files[0].roles.attributes or any(survey.has_rejects for survey in surveys)):
+            raise source.input.error("its rows have times but no values, so there is nothing to store")
 
-    def _check_notations(self, file: FilePlan) -> None:
-        for heading, column in file.columns.items():
-            if column.notation is None and heading in file.survey.kinds:
-                if self.types_in(file, column) & set(_NUMBERS):
-                    line, text = file.survey.find(heading, (Kind.POINT_OR_GROUP, Kind.COMMA_OR_GROUP))
-                    raise file.survey.source.input.error(
-                        f"{text!r} in column {heading!r} could be a fraction or thousands, and no number in"
-                        " the file settles it; say --decimal . or --decimal ,",
-                        line,
+    def _check_measurements(self) -> None:
+        """InfluxDB keeps apart what differs in its measurement or in the keys of its tags, and so must we."""
+        sources: dict[str, Source] = {}
+        for file in self.files.values():
+            source = file.survey.source
+            for target in file.targets if source.measurement else ():
+                other = sources.setdefault(target, source)
+                if other.measurement != source.measurement:
+                    raise source.input.error(
+                        f"the measurements {other.measurement!r} and {source.measurement!r} would both go to"
+                        f" {target}"
+                        + ("; leave out --to, and each gets a table" if self.options.target else "")
                     )
-                column.notation = Notation()
+                if not file.roles.table and other.tags != source.tags:
+                    raise source.input.error(
+                        f"points with the tags {', '.join(other.tags)} and with {', '.join(source.tags)}"
+                        f" would both go to {target}; import them into tables, with --database"
+                    )
+
+    def _check_doubts(self, file: FilePlan) -> None:
+        error = file.survey.source.input.error
+        for heading, column in file.columns.items():
+            if column.doubt and not column.declared and not self.exists(file, column):
+                raise error(column.doubt)
+            if column.notation is None and self.types_in(file, column) & NUMBER_TYPES:
+                line, text = file.survey.find(
+                    heading, (Kind.WORD,) if column.unit else (Kind.POINT_OR_GROUP, Kind.COMMA_OR_GROUP)
+                )
+                raise error(
+                    f"{text!r} in column {heading!r} could be a fraction or thousands, and no number in"
+                    " the file settles it; say --decimal . or --decimal ,",
+                    line,
+                )
+            column.notation = column.notation or Notation()
 
 
-def _label_columns(file: FilePlan) -> dict[_Series, str]:
-    """In a table, tags and attributes take names that no field can have too."""
-    roles = file.roles
-    try:
-        labels = roles.tags + roles.attributes if roles.table else ()
-        names = column_names(labels, table=True)
-    except DataError as error:
-        raise file.survey.source.input.error(str(error)) from error
-    return {(roles.target, name): label for name, label in zip(names, labels, strict=True)}
+def _check_without_rows(survey: Survey, options: Options, like_others: bool) -> None:
+    """A file may have no rows, but it must not pass for that because it was not understood."""
+    source, error = survey.source, survey.source.input.error
+    if source.input.offset or like_others:
+        return
+    if survey.lines.rejected and survey.lines.first_malformed:
+        line, reason = survey.lines.first_malformed
+        raise error(
+            f"{reason}, and no other line is a row either; check --separator, --header-line and --names",
+            line.number,
+        )
+    for line, _ in survey.lines.above_header():
+        raise error("this line reads like data, and there are no rows below the header", line.number)
+    # A name of the time is the sign of a header. Between spaces, it could be a word of any sentence.
+    ranks = [time_name_rank(name) - (" " in name) for name in source.names]
+    names_time = max(ranks, default=0) > 0 and (source.separator != " " or options.separator)
+    if not (names_time or source.declares_types or set(options.time) & set(source.names) or options.names):
+        raise error("no table with a column of times was found in this text")
 
 
 def _own_type(arrow_type: Any, clock: TimeConverter) -> DataType | None:
@@ -246,9 +345,9 @@ def _own_type(arrow_type: Any, clock: TimeConverter) -> DataType | None:
 
 
 def _common_type(types: set[Any]) -> DataType | None:
-    """One type for a series that several files give different ones."""
+    """One type for a series to which several files give different ones."""
     if len(types) <= 1:
         return next(iter(types), None)
-    if types <= set(_NUMBERS):
+    if types <= NUMBER_TYPES:
         return DataType.INT64 if types == {DataType.INT32, DataType.INT64} else DataType.DOUBLE
-    return max(types & set(_NUMBERS) or types)  # type: ignore[no-any-return]
+    return max(types & NUMBER_TYPES or types)  # type: ignore[no-any-return]

@@ -2,13 +2,10 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
-
-import numpy as np
 
 from iotpool.errors import DataError
 from iotpool.formats.input import Input
@@ -51,18 +48,7 @@ class Rejects:
 
     def add(self, step: Step) -> None:
         """Rejects a piece's malformed lines, and its rows that have faults."""
-        if not (step.converted.faults or step.converted.malformed):
-            return
-        source, reasons = step.source, defaultdict(list)
-        for fault in step.converted.faults:
-            reason = fault.reason if fault.column is None else f"column '{fault.column}': {fault.reason}"
-            for row in fault.rows.tolist():
-                reasons[row].append(reason)
-        piece = self._cursor.get(source, step.piece)
-        lines = piece.lines(np.fromiter(reasons, np.intp, len(reasons)))
-        joined = (" / ".join(some[:_REASONS_A_LINE]) for some in reasons.values())
-        found = [*zip(lines, joined, strict=True), *piece.malformed()]
-        rejected = sorted((line, why) for line, why in found if not source.is_heading(line))
+        source, rejected = step.source, list(step.rejected(self._cursor))
         self.count += len(rejected)
         self.first += [
             Reject(source.input.name, line.number, why) for line, why in rejected[: _SHOWN - len(self.first)]

@@ -11,19 +11,20 @@ from typing import Any
 import pyarrow as pa
 
 from iotpool.client import Client
-from iotpool.data.names import table_name
 from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError
-from iotpool.frame import Loader
+from iotpool.formats.detect import open_sources
+from iotpool.formats.source import ReadOptions
 from iotpool.importer.describe import counted, describe
 from iotpool.importer.inputs import find_inputs
 from iotpool.importer.options import Options
-from iotpool.importer.plan import Types
-from iotpool.importer.reading import Reading, ServerFacts
+from iotpool.importer.reading import Reading
 from iotpool.importer.rejects import Reject, Rejects
 from iotpool.importer.resume import Bookmark, Position
-from iotpool.importer.roles import Destination
-from iotpool.importer.sending import Sender, note_reject
+from iotpool.importer.roles import ServerFacts, TableColumns, Types
+from iotpool.importer.sending import Sender
+from iotpool.importer.survey import Surveyor, Workers
+from iotpool.ingest.load import Load
 
 # A checkpoint costs a flush of the server, and bounds what an interruption makes us send again.
 CHECKPOINT_BYTES = 96 << 20
@@ -97,18 +98,17 @@ class Import:
         facts = _server_facts(client, options)
         reading = self._read(facts)
         self._rejects.reopen(start.rejects, start.rejected)
-        with Loader(
+        sender = Sender(self._rejects, start)
+        with Load(
             client,
-            time_unit=facts.clock.precision,
-            aligned=options.aligned,
             duplicates=options.duplicates,
             method=options.method,
             durable="if_allowed",
             dry_run=options.dry_run,
-            on_reject=note_reject,
+            on_reject=sender.on_reject,
             window_bytes=WINDOW_BYTES,
-        ) as loader:
-            sender = Sender(loader, self._rejects, start)
+            advice=reading.advice,
+        ) as sender.load:
             try:
                 self._send(reading, sender, None if options.dry_run else bookmark)
             except BaseException as error:
@@ -122,16 +122,21 @@ class Import:
         """A dry run with no server, for one that counts milliseconds and is empty."""
         self._started = time.monotonic()
         clock = TimeConverter("ms", self._options.zone, self._options.time_unit)
-        sender = Sender(None, self._rejects, Position())
-        self._send(self._read(ServerFacts(clock, Destination(table))), sender, None)
+        sender = Sender(self._rejects, Position())
+        self._send(self._read(ServerFacts(clock, table)), sender, None)
         return self._report(sender.position, durable=False)
 
     def _read(self, facts: ServerFacts) -> Reading:
         self._observer.stage("Checking", sum(file.size for file in self._inputs))
-        reading = Reading(self._inputs, self._options, facts, self._stack, self._observer.advance)
-        self._observer.say(
-            "\n".join(describe(reading.plan) + [f"{file.name}: empty" for file in reading.empty])
-        )
+        workers, options = self._stack.enter_context(closing(Workers())), ReadOptions.of(self._options)
+        surveyor = Surveyor(self._options, facts, workers, self._observer.advance)
+        sources = [open_sources(file, options, self._stack) for file in self._inputs]
+        empty = [file for file, found in zip(self._inputs, sources, strict=True) if not found]
+        if not any(sources):
+            raise empty[0].error("the file is empty")
+        surveys = [surveyor.survey(source) for found in sources for source in found]
+        reading = Reading(surveys, self._options, facts, workers)
+        self._observer.say("\n".join(describe(reading.plan) + [f"{file.name}: empty" for file in empty]))
         return reading
 
     def _server_identity(self, client: Client) -> str:
@@ -202,16 +207,16 @@ class Import:
 
 
 def _server_facts(client: Client, options: Options) -> ServerFacts:
-    own = client.clock
+    own, schema, executor = client.clock, client.schema, client.caller
     clock = TimeConverter(own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit)
-    if not client.table_model:
 
-        def lookup(devices: Sequence[str], names: Sequence[str]) -> list[Types]:
-            return [series.types for series in client.schema.devices(client.caller, devices, names)]
+    def columns_of(name: str) -> TableColumns:
+        table = schema.table(executor, name)
+        return TableColumns(table.tags, table.attributes, tuple(table.types))
 
-        return ServerFacts(clock, Destination(table=False), lookup, client.tag_order)
-    if options.target is None:
-        raise DataError("name the table with --to TABLE")
-    table = client.schema.table(client.caller, table_name(options.target))
-    destination = Destination(True, table.tags, table.attributes, tuple(table.types))
-    return ServerFacts(clock, destination, lambda targets, _: [table.types] * len(targets))
+    def types_in(targets: Sequence[str], names: Sequence[str]) -> list[Types]:
+        if client.table_model:
+            return [schema.table(executor, name).types for name in targets]
+        return [series.types for series in schema.devices(executor, targets, names)]
+
+    return ServerFacts(clock, client.table_model, columns_of, types_in, client.tag_order)
