@@ -162,6 +162,14 @@ def test_a_user_who_may_not_read_is_told_of_a_twin_that_cannot_be_compared(place
     assert place.read("v")[0] == (1, ord("a"))
 
 
+def test_a_device_that_repeats_its_last_reading_has_few_blocks_read_again(place):
+    with Feed(place, rereads=True, window_bytes=1, dry_run=True) as load:
+        for block in range(1, 50):
+            load.feed(str(block), [0, block], {"site": ["dead", "live"]}, v=[7, block])
+    assert (load.report.points, load.rejects) == (50, [])
+    assert load.made_again <= 2
+
+
 def test_rejected_cells_leave_their_neighbours_stored(place):
     place.create(v="INT32", w="INT64")
     with Feed(place) as load:

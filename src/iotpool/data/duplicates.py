@@ -4,11 +4,10 @@ Equal values are no conflict, nor are rows that fill different columns. Of two t
 stays and the second is a `Conflict`, unless the last is to win.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from iotpool._core.columns.dedupe import compare, number_moments, settle, shared_times
 from iotpool.data.batch import Batch, Column, Devices
 from iotpool.data.names import tree_node
-from iotpool.data.origin import Origin, Rows, device_numbers, gather
+from iotpool.data.origin import Origin, Rows, Source, device_numbers, gather
 from iotpool.data.spill import SpillFile
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
@@ -24,9 +23,6 @@ from iotpool.data.types import DataType
 _DIFFERENT = 2  # as `compare` says it
 _NO_SPAN = (np.iinfo(np.int64).max, np.iinfo(np.int64).min)
 _NO_SPANS, _NO_EXTENTS = np.empty((0, 2), np.int64), np.empty((0, 5), np.int64)
-
-Again = Callable[[], Sequence[Batch]]
-"""Makes the batches of a block of the input once more."""
 
 
 class StoredValues(Protocol):
@@ -51,9 +47,6 @@ class Conflict(NamedTuple):
     twin_value: Any
     twin_origin: Origin
     twin_row: int
-
-    def input_row(self) -> int:
-        return int(Origin.of(self.batch).rows_of(self.name, self.rows[0]))
 
     def describe(self, clock: TimeConverter) -> str:
         """The series, the time, both values and both places of the first cell."""
@@ -140,60 +133,55 @@ class _Keys(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
-    """The batches of one block of the input. Once they have left memory, it has places in the spill file."""
+class _Entry:
+    """An earlier batch. Once it has left memory, its keys and columns may have places in the spill file."""
 
-    batches: Sequence[Batch]
-    again: Again | None
-    origins: list[Origin]  # without their rows
-    devices: list[NDArray[np.int64]] | None = None
-    keys: list[_Keys] | int | None = None
+    batch: Batch | None
+    again: Callable[[], Batch] | None
+    source: Source | None
+    devices: NDArray[np.int64] | None
+    keys: _Keys | int | None = None
     columns: int | None = None
 
 
 class DuplicateIndex:
-    """Compares each block of a load with all earlier ones, in memory that does not grow with their rows.
+    """Compares each batch of a load with all earlier ones, in memory that does not grow with their rows.
 
-    It keeps each device's span of times, which rows that come in order never reach into. For a block that
-    does, the earlier blocks near it are looked at again. Those that cannot be made again have left their
+    It keeps each device's span of times, which rows that come in order never reach into. For a batch that
+    does, the earlier ones near it are looked at again. Those that cannot be made again have left their
     times in a temporary file, and ``read_back`` asks the server for their values.
     """
 
     def __init__(self, last_wins: bool, read_back: ReadBack) -> None:
         self._last_wins, self._read_back = last_wins, read_back
         self._spill = SpillFile()
-        self._in_memory: list[_Block] = []
+        self._entries: list[_Entry] = []
+        self._released = 0  # So many entries have left memory.
         self._device_numbers: dict[Hashable, int] = {}
-        self._spans = _NO_SPANS
-        # Each earlier batch's block and position there, and its `_extent`.
-        self._entries: list[tuple[_Block, int]] = []
-        self._extents = _NO_EXTENTS
+        self._spans = _NO_SPANS  # by device number
+        self._extents = _NO_EXTENTS  # the `_extent` of each entry
 
-    def add(self, batches: Sequence[Batch], again: Again | None) -> list[Resolved]:
-        """Resolve a block, whose batches share no series, and remember it."""
-        devices = None
-        twins: list[_Twins | None] = [None] * len(batches)
-        if self._in_memory:  # A load of one block pays for no index.
-            self._enter(self._in_memory[-1])
-            devices = list(map(self._number_devices, batches))
-            twins = self._search(batches, devices)
-        resolved = [
-            merge_rows(batch, self._last_wins) if found is None else found.resolve()
-            for batch, found in zip(batches, twins, strict=True)
-        ]
-        origins = [replace(Origin.of(batch), rows=None) for batch in batches]
-        self._in_memory.append(_Block([each.batch for each in resolved], again, origins, devices))
+    def add(self, batch: Batch, again: Callable[[], Batch] | None) -> Resolved:
+        """Resolve a batch, and remember it. ``again`` makes it once more."""
+        devices = twins = None
+        if self._entries:  # A load of one batch pays for no index.
+            self._index_latest()
+            devices = self._number_devices(batch)
+            twins = self._search(batch, devices)
+        resolved = merge_rows(batch, self._last_wins) if twins is None else twins.resolve()
+        self._entries.append(_Entry(resolved.batch, again, Origin.of(batch).source, devices))
         return resolved
 
-    def release(self) -> None:
-        """Let go of all blocks, which must have been sent, but the last: the next one often adjoins it."""
-        for block in self._in_memory[:-1]:
-            block.keys = None if block.again else self._spill.save(self._keys(block))
-            block.batches, block.devices = (), None
-        del self._in_memory[:-1]
+    def release(self, kept: int) -> None:
+        """Let go of the batches, which are being sent, but for the latest: the next often adjoin those."""
+        stop = len(self._entries) - max(kept, 1)
+        for entry in self._entries[self._released : max(stop, 0)]:
+            entry.keys = None if entry.again else self._spill.save(self._keys(entry))
+            entry.batch = entry.devices = None
+            self._released += 1
 
     def close(self) -> None:
-        self._in_memory, self._entries = [], []
+        self._entries = []
         self._spill.close()
 
     def _number_devices(self, batch: Batch) -> NDArray[np.int64]:
@@ -202,85 +190,67 @@ class DuplicateIndex:
         self._spans = _with_room(self._spans, len(known), _NO_SPAN)
         return np.array(numbers, np.int64)
 
-    def _enter(self, block: _Block) -> None:
-        """Widen the spans of the block's devices, and list its batches."""
-        block.devices = block.devices or list(map(self._number_devices, block.batches))
-        for position, (batch, devices) in enumerate(zip(block.batches, block.devices, strict=True)):
-            spans, known = batch.spans(), self._spans
-            known[devices, 0] = np.minimum(known[devices, 0], spans[:, 0])
-            known[devices, 1] = np.maximum(known[devices, 1], spans[:, 1])
-            self._extents = _with_room(self._extents, len(self._entries) + 1, 0)
-            self._extents[len(self._entries)] = _extent(batch, devices, spans)
-            self._entries.append((block, position))
+    def _index_latest(self) -> None:
+        entry = self._entries[-1]
+        batch = self._batch(entry)
+        devices = entry.devices = self._number_devices(batch) if entry.devices is None else entry.devices
+        spans, known = batch.spans(), self._spans
+        known[devices, 0] = np.minimum(known[devices, 0], spans[:, 0])
+        known[devices, 1] = np.maximum(known[devices, 1], spans[:, 1])
+        self._extents = _with_room(self._extents, len(self._entries), 0)
+        self._extents[len(self._entries) - 1] = _extent(batch, devices, spans)
 
-    def _search(
-        self, batches: Sequence[Batch], devices: Sequence[NDArray[np.int64]]
-    ) -> list["_Twins | None"]:
-        """For each batch its twins, or None if it reaches into no span."""
-        twins: list[_Twins | None] = [None] * len(batches)
-        near = defaultdict(list)
-        for index, (batch, numbers) in enumerate(zip(batches, devices, strict=True)):
-            if entries := self._entries_near(batch, numbers):
-                twins[index] = found = _Twins(batch, _keys_of(batch, numbers), self._last_wins)
-                for entry in entries:
-                    near[entry].append(found)
-        loaded: _Block | None = None
-        # The first value to be found for a point is the one that counts.
-        for entry in sorted(near, reverse=self._last_wins):
-            block, position = self._entries[entry]
-            for found in near[entry]:
-                if not found.unmatched:
-                    continue
-                if block is not loaded:
-                    loaded, keys, columns = block, self._keys(block), None
-                if matches := found.match(keys[position]):
-                    origin = replace(block.origins[position], rows=keys[position].origin_rows)
-                    if block.batches or block.again:
-                        columns = columns or self._columns(block)
-                        found.compare(matches, columns[position], origin)
-                    else:
-                        found.for_server.append((matches, origin))
-        for each in filter(None, twins):
-            each.ask_server(self._read_back)
-        return twins
-
-    def _entries_near(self, batch: Batch, devices: NDArray[np.int64]) -> list[int]:
-        """The earlier batches that may share a point with this one."""
+    def _search(self, batch: Batch, devices: NDArray[np.int64]) -> "_Twins | None":
+        """None if the batch reaches into no span."""
         spans, known = batch.spans(), self._spans[devices]
         spans[:, 0], spans[:, 1] = np.maximum(spans[:, 0], known[:, 0]), np.minimum(spans[:, 1], known[:, 1])
-        reaching = spans[:, 0] <= spans[:, 1]
-        if not reaching.any():
-            return []
+        if not (reaching := spans[:, 0] <= spans[:, 1]).any():
+            return None
         first, last, lowest, highest, names = _extent(batch, devices[reaching], spans[reaching])
         firsts, lasts, lows, highs, their_names = self._extents[: len(self._entries)].T
-        near = (firsts <= last) & (first <= lasts) & (lows <= highest) & (lowest <= highs)
-        entries: list[int] = np.flatnonzero(near & (their_names & names != 0)).tolist()
-        return entries
+        overlap = (firsts <= last) & (first <= lasts) & (lows <= highest) & (lowest <= highs)
+        if not (near := np.flatnonzero(overlap & (their_names & names != 0)).tolist()):
+            return None
+        twins = _Twins(batch, _keys_of(batch, devices), spans, self._last_wins)
+        # The first value to be found for a point is the one that counts.
+        for index in reversed(near) if self._last_wins else near:
+            if not twins.unmatched:
+                break
+            entry = self._entries[index]
+            keys = self._keys(entry)
+            if matches := twins.match(keys):
+                origin = Origin(entry.source, keys.origin_rows)
+                if entry.batch or entry.again:
+                    twins.compare(matches, self._columns(entry), origin)
+                else:
+                    twins.for_server.append((matches, origin))
+        twins.ask_server(self._read_back)
+        return twins
 
-    def _keys(self, block: _Block) -> list[_Keys]:
-        if isinstance(block.keys, int):
-            saved: list[_Keys] = self._spill.load(block.keys)
-            return saved
-        if block.keys is not None:
-            return block.keys
-        batches = self._batches(block)
-        keys = list(map(_keys_of, batches, block.devices or map(self._number_devices, batches)))
-        block.keys = keys if block.batches else self._spill.save(keys)
+    def _keys(self, entry: _Entry) -> _Keys:
+        if isinstance(entry.keys, int):
+            return cast(_Keys, self._spill.load(entry.keys))
+        if entry.keys is not None:
+            return entry.keys
+        batch = self._batch(entry)
+        keys = _keys_of(batch, self._number_devices(batch) if entry.devices is None else entry.devices)
+        entry.keys = keys if entry.batch else self._spill.save(keys)
         return keys
 
-    def _columns(self, block: _Block) -> list[dict[str, Column]]:
-        if block.columns is not None:
-            saved: list[dict[str, Column]] = self._spill.load(block.columns)
-            return saved
-        columns = [dict(zip(batch.names, batch.columns, strict=True)) for batch in self._batches(block)]
-        if not block.batches:
-            block.columns = self._spill.save(columns)
+    def _columns(self, entry: _Entry) -> dict[str, Column]:
+        if entry.columns is not None:
+            return dict(self._spill.load(entry.columns))
+        batch = self._batch(entry)
+        columns = dict(zip(batch.names, batch.columns, strict=True))
+        if entry.batch is None:
+            entry.columns = self._spill.save(columns)
         return columns
 
-    def _batches(self, block: _Block) -> Sequence[Batch]:
-        if block.batches or block.again is None:
-            return block.batches
-        return [merge_rows(batch, self._last_wins).batch for batch in block.again()]
+    def _batch(self, entry: _Entry) -> Batch:
+        if entry.batch is not None:
+            return entry.batch
+        assert entry.again is not None
+        return merge_rows(entry.again(), self._last_wins).batch
 
 
 _Matches = dict[str, tuple[Rows, Rows]]
@@ -290,13 +260,16 @@ _Matches = dict[str, tuple[Rows, Rows]]
 class _Twins:
     """What earlier batches have given for the points of one batch."""
 
-    def __init__(self, batch: Batch, keys: _Keys, last_wins: bool) -> None:
+    def __init__(self, batch: Batch, keys: _Keys, spans: NDArray[np.int64], last_wins: bool) -> None:
+        """``spans`` has the times of each run within which a twin can lie."""
         self._batch, self._keys, self._last_wins = batch, keys, last_wins
         self._columns = dict(zip(batch.names, batch.columns, strict=True))
         self._seen: dict[str, NDArray[np.bool_]] = {}
         self.for_server: list[tuple[_Matches, Origin]] = []
         self._conflicts: list[Conflict] = []
-        self.unmatched = batch.points()
+        firsts, lasts = (ends.repeat(keys.bounds[:, 1] - keys.bounds[:, 0]) for ends in spans.T)
+        inside = keys.rows[(firsts <= keys.times) & (keys.times <= lasts)]
+        self.unmatched = sum(int(column.present()[inside].sum()) for column in batch.columns)
 
     def match(self, earlier: _Keys) -> _Matches:
         """The cells that have a twin there, and had none so far."""

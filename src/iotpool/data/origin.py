@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from iotpool._core.columns.dedupe import take
 from iotpool.data.batch import Batch, Column
-from iotpool.errors import DataError
 
 Rows = NDArray[np.int32]
 
@@ -47,12 +46,6 @@ class Origin:
     def place(self, name: str, row: int) -> str:
         row = int(self.rows_of(name, row))
         return f"row {row}" if self.source is None else self.source.place(row)
-
-    def error(self, message: str, name: str, row: int) -> DataError:
-        """An error about one cell, with the block as its ``source``."""
-        error = DataError(message, column=self.label(name), row=int(self.rows_of(name, row)))
-        vars(error)["source"] = self.source
-        return error
 
 
 def device_numbers(batch: Batch) -> Rows:

@@ -1,10 +1,9 @@
 """The engine under frames, imports and copies: it checks, casts, sends and counts batches."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -12,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iotpool.data.batch import Batch, Column
-from iotpool.data.duplicates import Again, Conflict, DuplicateIndex, Resolved, StoredValues, merge_rows
-from iotpool.data.joining import join_small
-from iotpool.data.origin import Origin, Rows, device_numbers, gather
+from iotpool.data.duplicates import Conflict, DuplicateIndex, StoredValues, merge_rows
+from iotpool.data.origin import Rows
 from iotpool.errors import AuthError, DataError, Error, OutcomeUnknown, ServerError
+from iotpool.ingest.window import JOINED_BYTES, Block, Window, size_of
 from iotpool.pool.options import choice
 from iotpool.protocol.status import EXPIRED, WRONG_TYPE
 from iotpool.schema.readback import stored_cells
@@ -26,11 +25,10 @@ if TYPE_CHECKING:
 
 WINDOW_BYTES = 3 * 2**23
 """How much is gathered, by default, before it is sent."""
-_JOINED_BYTES = 2**24
-_SHORT_RUN = 1000  # With fewer rows of a device in a batch, even large batches gain from being joined.
-_COLUMN_BYTES = 512  # What a column costs to hold, beyond its cells.
 _MAX_FAILURES = 10_000
 
+Again = Callable[[], Sequence[Batch]]
+"""Makes the batches of a block of the input once more."""
 OnReject = Callable[[Any, NDArray[Any], str | None, str], object]
 """Gets a source, numbers of its rows, their column, and why those cells are not stored."""
 
@@ -84,7 +82,10 @@ class Load:
         self._on_reject, self._on_progress, self._advice = on_reject, on_progress, advice
         self._write = client.bulk_write(method=method, durable=durable, on_done=self._on_done)
         self._index = DuplicateIndex(self._last_wins, self._read_back)
-        self._window, self._window_limit = _Window(), window_bytes or WINDOW_BYTES
+        self._window, self._window_limit = Window(), window_bytes or WINDOW_BYTES
+        self._unchecked: list[tuple[Sequence[Batch], Block, Again | None]] = []
+        self._unchecked_size = 0
+        self._made_again: tuple[Again, Sequence[Batch]] | None = None
         self._replay: list[Again] | None = []  # None once the input cannot simply be sent again
         self._failures: dict[tuple[str, tuple[str, ...]], RejectedCells] = {}
         self._rows = self._points = self._duplicates = 0
@@ -115,19 +116,12 @@ class Load:
         """
         if self._ended:
             raise Error("this load has ended, and takes no more rows")
-        batches = list(map(_without_empty_rows, batches))
-        if self.distinct or not batches:
-            block = [merge_rows(batch, self._last_wins) for batch in batches]
-        else:
-            block = self._index.add(batches, again)
-        if again is None:
-            self._replay = None
-        elif self._replay is not None:
-            self._replay.append(again)
-        self.has_twins = self.has_twins or any(each.resent for each in block)
-        if conflicts := [conflict for each in block for conflict in each.conflicts]:
-            self._handle(conflicts)
-        self._window.add(block, rows)
+        size = sum(map(size_of, batches))
+        if self._unchecked_size + size > JOINED_BYTES:
+            self._check()
+        self._unchecked.append((batches, self._window.reserve(batches, rows), again))
+        self._unchecked_size += size
+        self._window.size += size
         if self._window.size >= self._window_limit:
             self.send()
 
@@ -135,9 +129,10 @@ class Load:
         """Send what is held, without waiting for the answers."""
         if not self._window.rows:
             return
-        window, self._window = self._window, _Window()
-        self._index.release()
-        prepared = self._client.prepare(window.join())
+        kept = self._check()
+        window, self._window = self._window, Window()
+        self._index.release(kept)
+        prepared = self._client.prepare(window.batches)
         window.unanswered = window.sent = sum(batch.rows for batch in prepared.batches)
         for rejected in prepared.refusals:
             self._reject(rejected)
@@ -206,9 +201,42 @@ class Load:
 
     def _close(self) -> None:
         self._ended = perf_counter()
-        self._window, self._replay, self._on_progress = _Window(), None, None
+        self._window, self._unchecked = Window(), []
+        self._replay = self._made_again = self._on_progress = None
         self._index.close()
         self._write.close()
+
+    def _check(self) -> int:
+        """Join the latest blocks, and resolve their duplicates. Returns how many batches that made."""
+        if not self._unchecked:
+            return 0
+        groups, blocks, makers = zip(*self._unchecked, strict=True)
+        self._unchecked, self._unchecked_size = [], 0
+        window = self._window
+        batches = window.join(groups, blocks)
+        del groups
+        again = None if None in makers else lambda: window.join([make() for make in makers], blocks)
+        if again is None:
+            self._replay = None
+        elif self._replay is not None:
+            self._replay.append(again)
+        conflicts = []
+        for position, batch in enumerate(batches):
+            if self.distinct:
+                resolved = merge_rows(batch, self._last_wins)
+            else:
+                resolved = self._index.add(batch, again and partial(self._batch_again, again, position))
+            self.has_twins |= bool(resolved.resent)
+            conflicts += resolved.conflicts
+            window.add(resolved)
+        if conflicts:
+            self._handle(conflicts)
+        return len(batches)
+
+    def _batch_again(self, again: Again, position: int) -> Batch:
+        if self._made_again is None or self._made_again[0] is not again:
+            self._made_again = again, again()
+        return self._made_again[1][position]
 
     def _read_back(self, batch: Batch) -> StoredValues | None:
         if self._dry_run:
@@ -225,19 +253,25 @@ class Load:
             self._duplicates += count
             return
         if self._on_reject is None or not self._began:
-            first = min(conflicts, key=Conflict.input_row)
+            first = min(
+                conflicts, key=lambda conflict: _input_row(conflict.batch, conflict.name, conflict.rows[:1])
+            )
             others = f"{count - 1:,} more like it follow" if count > 1 else ""
             message = ". ".join(filter(None, [first.describe(clock), others, self._advice]))
-            raise Origin.of(first.batch).error(message, first.name, int(first.rows[0]))
+            raise _error(message, first.batch, first.name, first.rows[:1])
         self._replay = None
         for conflict in conflicts:
-            origin = Origin.of(conflict.batch)
-            rows, label = origin.rows_of(conflict.name, conflict.rows), origin.label(conflict.name)
-            self._window.rejected_rows.append(self._window.rows + rows)
-            self._on_reject(origin.source, rows[:1], label, conflict.describe(clock))
-            if len(rows) > 1:
-                reason = "an earlier row gave this series another value for the same time"
-                self._on_reject(origin.source, np.sort(rows[1:]), label, reason)
+            batch, name, rows = conflict.batch, conflict.name, conflict.rows
+            self._window.lose(batch, name, rows, sent=False)
+            self._pass_on(batch, name, rows[:1], conflict.describe(clock))
+            self._pass_on(
+                batch, name, rows[1:], "an earlier row gave this series another value for the same time"
+            )
+
+    def _pass_on(self, batch: Batch, name: str, rows: Rows, reason: str) -> None:
+        assert self._on_reject is not None
+        for origin, own in batch.source.source.split(batch.source.rows_of(name, rows)):
+            self._on_reject(origin.source, own, origin.label(name), reason)
 
     def _on_done(self, batches: Sequence[Batch], rejections: list[RejectedCells]) -> None:
         try:
@@ -264,13 +298,13 @@ class Load:
         for batch in batches:
             if not batch.rows:
                 continue
-            window = batch.source.window
+            window = batch.source.source.window
             window.unanswered -= batch.rows
             self._points += batch.points()
             self.rows_passed += batch.rows * window.rows / window.sent
             self._count(window)
 
-    def _count(self, window: "_Window") -> None:
+    def _count(self, window: Window) -> None:
         stored = window.rows_stored()
         self._rows, window.counted = self._rows + stored - window.counted, stored
         if not window.unanswered:
@@ -278,25 +312,20 @@ class Load:
 
     def _reject(self, rejected: RejectedCells) -> None:
         """Pass on cells that their series cannot take, or raise if nobody takes rejects."""
-        cells = rejected.batch.source.note(rejected)
+        batch, cells = rejected.batch, _note(rejected)
         if cells and self._on_reject is not None:
-            for member, name, rows in cells:
-                origin = member.origin
-                self._on_reject(
-                    origin.source, np.sort(origin.rows_of(name, rows)), origin.label(name), rejected.reason
-                )
+            for name, rows in cells:
+                self._pass_on(batch, name, rows, rejected.reason)
         elif cells and isinstance(rejected.error, DataError) and rejected.error.row is not None:
-            member, name, rows = cells[0]
-            row = int(rows[np.argmin(member.origin.rows_of(name, rows))])
-            raise member.origin.error(
-                f"{rejected.series()[0]}: {rejected.reason_at(member.start + row)}", name, row
-            )
+            name, rows = cells[0]
+            first = rows[[np.argmin(batch.source.rows_of(name, rows))]]
+            raise _error(f"{rejected.series()[0]}: {rejected.reason_at(int(first[0]))}", batch, name, first)
         else:
             raise rejected.error
 
     def _keep_failure(self, rejected: RejectedCells) -> None:
         """Keep the names and the reason for the error at the end, but none of the rows' memory."""
-        rejected.batch.source.note(rejected)
+        _note(rejected)
         names = rejected.batch.names
         if len(self._failures) < _MAX_FAILURES and (rejected.target, names) not in self._failures:
             bare = Batch(rejected.batch.devices, np.zeros(0, np.int64), names, [Column.nulls(0)] * len(names))
@@ -308,124 +337,26 @@ class Load:
             raise error_for(failures, self._points + sum(failure.points() for failure in failures))
 
 
-@dataclass(slots=True)
-class _Member:
-    """What is kept of a batch that was added, once it has been joined with others."""
-
-    origin: Origin
-    first_row: int  # of its block, among the window's rows
-    rows: int
-    resent: dict[str, NDArray[np.bool_]]
-    start: int = 0  # where its rows begin in the joined batch
-    rejected: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))
+def _note(rejected: RejectedCells) -> list[tuple[str, Rows]]:
+    """Tell their window of rejected cells, and give their rows for each column."""
+    batch, cells = rejected.batch, []
+    for name, column in zip(batch.names, batch.columns, strict=True):
+        if len(rows := rejected.rows[column.present()[rejected.rows]]):
+            batch.source.source.window.lose(batch, name, rows, sent=True)
+            cells.append((name, rows))
+    return cells
 
 
-class _Sent:
-    """The `Batch.source` of what is sent: its window, and the batches that were joined to make it."""
-
-    def __init__(self, window: "_Window", members: list[_Member]) -> None:
-        self.window, self.members = window, members
-        for earlier, member in pairwise(members):
-            member.start = earlier.start + earlier.rows
-
-    def note(self, rejected: RejectedCells) -> list[tuple[_Member, str, Rows]]:
-        """Mark cells as not stored, and give them by member and column, in the members' own rows."""
-        cells, starts = [], [member.start for member in self.members]
-        for name, column in zip(rejected.batch.names, rejected.batch.columns, strict=True):
-            rows = rejected.rows[column.present()[rejected.rows]]
-            owners = np.searchsorted(starts, rows, "right") - 1
-            for owner in np.unique(owners).tolist():
-                member = self.members[owner]
-                own = rows[owners == owner] - member.start
-                member.rejected[name].append(own)
-                self.window.rejected_rows.append(member.first_row + member.origin.rows_of(name, own))
-                cells.append((member, name, own))
-        return cells
+def _input_row(batch: Batch, name: str, row: Rows) -> int:
+    return int(batch.source.source.window_rows(batch.source.rows_of(name, row))[0])
 
 
-class _Window:
-    """Blocks that are sent together, and how many of their rows the server has answered for."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[Batch, _Member, int]] = deque()
-        self._joined: list[Batch] = []
-        self._rows_are_the_inputs = True
-        self.size = self.rows = self.counted = 0
-        self.sent = self.unanswered = 0  # rows of batches, which a pivot or a merge makes differ from `rows`
-        self.rejected_rows: list[NDArray[Any]] = []
-
-    def add(self, block: Sequence[Resolved], rows: int) -> None:
-        for each in block:
-            batch = each.batch
-            size = sum(
-                [batch.rows * column.mean_size() + _COLUMN_BYTES for column in batch.columns], 8 * batch.rows
-            )
-            self._waiting.append(
-                (batch, _Member(Origin.of(batch), self.rows, len(batch.times), each.resent), size)
-            )
-            self.size += size
-        self._rows_are_the_inputs &= len(block) == 1 and block[0].batch.rows == rows
-        self.rows += rows
-
-    def join(self) -> list[Batch]:
-        """The batches to send. Small ones are joined, a few at a time, so that few are in memory twice."""
-        while self._waiting:
-            members, size = {}, 0
-            while self._waiting and size < _JOINED_BYTES:
-                batch, member, its_size = self._waiting.popleft()
-                members[batch], size = member, size + its_size
-            if len(members) == 1:
-                joins = [(batch, [batch])]
-            else:
-                is_fleet = sum(len(batch.runs) * _SHORT_RUN - batch.rows for batch in members) > 0
-                found = join_small(members, _JOINED_BYTES // 8) if is_fleet else join_small(members)
-                joins = [(join.batch(), join.parts) for join in found]
-            for batch, parts in joins:
-                self._joined.append(batch.replace(source=_Sent(self, [members[part] for part in parts])))
-        return self._joined
-
-    def rows_stored(self) -> int:
-        """How many of its rows are known to be stored. A row that lost every cell is not."""
-        if self.unanswered:
-            is_exact = self._rows_are_the_inputs and not self.rejected_rows
-            return self.sent - self.unanswered if is_exact else self.counted
-        if not self.rejected_rows:
-            return self.rows
-        lost = np.zeros(self.rows, np.bool_)
-        lost[np.concatenate(self.rejected_rows)] = True
-        for batch in self._joined:
-            for name, column in zip(batch.names, batch.columns, strict=True):
-                present = column.present()
-                for member in batch.source.members:
-                    stored = present[member.start : member.start + member.rows]
-                    for rows in member.rejected[name]:
-                        stored[rows] = False
-                    lost[member.first_row + member.origin.rows_of(name, np.flatnonzero(stored))] = False
-        return self.rows - int(lost.sum())
-
-    def finish(self) -> int:
-        """Let go of the rows. Returns how many of the stored points had been counted before."""
-        count = 0
-        for batch in self._joined:
-            for member in batch.source.members:
-                for name, resent in member.resent.items():
-                    for rows in member.rejected[name]:
-                        resent[rows] = False
-                    count += int(resent.sum())
-            batch.source.members = []
-        self._joined, self.rejected_rows = [], []
-        return count
-
-
-def _without_empty_rows(batch: Batch) -> Batch:
-    """The tree model shows no row of nulls, so where they are most of the rows they need not be sent."""
-    if batch.devices.table is not None or not 0 < 2 * batch.points() < batch.rows == len(batch.times):
-        return batch
-    filled = np.zeros(batch.rows, np.bool_)
-    for column in batch.columns:
-        filled |= column.present()
-    rows = np.flatnonzero(filled).astype(np.int32)
-    return gather(batch, rows, device_numbers(batch)[rows])
+def _error(message: str, batch: Batch, name: str, row: Rows) -> DataError:
+    """An error about one cell, with its row in its block, and that block as its ``source``."""
+    ((origin, own),) = batch.source.source.split(batch.source.rows_of(name, row))
+    error = DataError(message, column=origin.label(name), row=int(own[0]))
+    vars(error)["source"] = origin.source
+    return error
 
 
 def _is_about_data(rejected: RejectedCells) -> bool:
