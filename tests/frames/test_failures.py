@@ -13,7 +13,8 @@ import pytest
 
 from iotpool import AuthError, Error, OutcomeUnknown, PartialWrite, SessionPool
 from iotpool.frame import write, write_frame
-from iotpool.ingest import load, unflushed
+from iotpool.ingest import unflushed
+from iotpool.load import load
 from tests.support.mock_server import wait_for
 
 ROWS = 600_000
@@ -34,6 +35,7 @@ def test_an_error_midway_says_what_is_stored_and_writing_again_mends_it(place, p
         proxy.cut()
 
     options = {"database": place.database, "discover": False, "retry_timeout": 0.2, "wait_timeout": 0.2}
+    options["durable"] = False  # or closing the pool would wait for the server too
     with SessionPool(proxy.url, pool_size=1, **options) as pool, pytest.raises(Error) as caught:
         pool.write_frame(long_frame(), place.target, method="tablets", progress=cut_off)
     report = pickle.loads(pickle.dumps(caught.value)).report
@@ -100,7 +102,7 @@ def test_the_schema_of_a_fleet_costs_one_query(place, caplog):
 
 
 @pytest.mark.parametrize("kind", ["frame", "stream"])
-def test_extra_memory_is_a_few_batches(tree_pool, device, monkeypatch, kind):
+def test_extra_memory_is_a_few_batches(iotdb_server, device, monkeypatch, kind):
     for module, name in SIZES:
         monkeypatch.setattr(module, name, 2**19)
     # Unsigned integers must be converted, which a whole frame would pay for with a copy.
@@ -109,7 +111,8 @@ def test_extra_memory_is_a_few_batches(tree_pool, device, monkeypatch, kind):
     given = frame if kind == "frame" else pa.table(frame.reset_index()).to_reader(1000)
     tracemalloc.start()
     try:
-        report = tree_pool.write_frame(given, device, method="tablets")
+        with SessionPool(iotdb_server.url) as pool:
+            report = pool.write_frame(given, device, method="tablets")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -2,6 +2,6 @@
 
 from iotpool.frame.loader import Loader
 from iotpool.frame.write import write_frame
-from iotpool.ingest.load import Report
+from iotpool.load import Report
 
 __all__ = ["Loader", "Report", "write_frame"]

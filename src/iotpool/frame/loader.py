@@ -10,7 +10,7 @@ from iotpool.errors import DataError
 from iotpool.frame.inputs import as_frame
 from iotpool.frame.roles import Layout
 from iotpool.frame.to_batch import Converter
-from iotpool.ingest.load import Load
+from iotpool.load import Load
 
 
 @dataclass

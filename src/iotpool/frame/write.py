@@ -13,7 +13,7 @@ from iotpool.errors import DataError
 from iotpool.frame.inputs import Frame, as_frame, as_stream
 from iotpool.frame.roles import Layout
 from iotpool.frame.to_batch import Converter, TypesSeen, with_common_types
-from iotpool.ingest.load import Load, Report
+from iotpool.load import Load, Report
 
 STREAM_BYTES = 2**25
 """How much of a stream is converted together."""

@@ -24,7 +24,7 @@ from iotpool.importer.resume import Bookmark, Position
 from iotpool.importer.roles import ServerFacts, TableColumns, Types
 from iotpool.importer.sending import Sender
 from iotpool.importer.survey import Surveyor, Workers
-from iotpool.ingest.load import Load
+from iotpool.load import Load
 
 # A checkpoint costs a flush of the server, and bounds what an interruption makes us send again.
 CHECKPOINT_BYTES = 96 << 20

@@ -10,7 +10,7 @@ from iotpool.formats.arrays import Rows
 from iotpool.importer.reading import Step
 from iotpool.importer.rejects import Rejects
 from iotpool.importer.resume import Position
-from iotpool.ingest.load import Load
+from iotpool.load import Load
 
 
 class Sender:

@@ -23,7 +23,7 @@ from iotpool.data.batch import Batch, Devices
 from iotpool.data.columns import to_column
 from iotpool.data.names import backquote, sql_name, sql_path
 from iotpool.errors import AuthError, DataError
-from iotpool.ingest.load import Load
+from iotpool.load import Load
 from iotpool.query.datasets import Dataset, TableDataset, TimeRange
 from iotpool.query.parallel import in_parallel
 from iotpool.query.statements import execute

@@ -12,7 +12,7 @@ from iotpool.data.batch import Column
 from iotpool.data.origin import Origin
 from iotpool.data.pivot import pivot
 from iotpool.data.types import DataType
-from iotpool.ingest.load import Load
+from iotpool.load import Load
 from tests.support.frames import stored_cells
 
 

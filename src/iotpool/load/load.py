@@ -1,27 +1,26 @@
-"""The engine under frames, imports and copies: it checks, casts, sends and counts batches."""
+"""Checks batches for duplicates, casts and sends them, and counts what is stored and what is rejected."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from iotpool.client import Client
 from iotpool.data.batch import Batch, Column
 from iotpool.data.duplicates import Conflict, DuplicateIndex, StoredValues, merge_rows
 from iotpool.data.origin import Rows
 from iotpool.errors import AuthError, DataError, Error, OutcomeUnknown, ServerError
-from iotpool.ingest.window import JOINED_BYTES, Block, Window, size_of
+from iotpool.ingest.bulk import Durable
+from iotpool.load.window import JOINED_BYTES, Block, Window, size_of
 from iotpool.pool.options import choice
 from iotpool.protocol.status import EXPIRED, WRONG_TYPE
 from iotpool.schema.readback import stored_cells
 from iotpool.schema.rejected import RejectedCells, error_for
-
-if TYPE_CHECKING:
-    from iotpool.client import Client
 
 WINDOW_BYTES = 3 * 2**23
 """How much is gathered, by default, before it is sent."""
@@ -63,11 +62,11 @@ class Load:
 
     def __init__(
         self,
-        client: "Client",
+        client: Client,
         *,
         duplicates: str = "error",
         method: str = "auto",
-        durable: bool | Literal["if_allowed"] = False,
+        durable: Durable = False,
         dry_run: bool = False,
         distinct: bool = False,
         window_bytes: int | None = None,

@@ -1,0 +1,3 @@
+from tests.inserts.conftest import place, user
+
+__all__ = ["place", "user"]
