@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from iotpool import DataError
-from iotpool.data.accumulate import RowAccumulator, Sheets
+from iotpool.data.accumulate import RowAccumulator, to_batches
 from iotpool.data.tags import TagOrder
 from iotpool.protocol.tablets import encode
-from iotpool.writer import spool_format as blocks
+from iotpool.writer import spool_format
 from iotpool.writer.spool import Spool
 
 LARGEST_ALLOCATION = 8
@@ -25,27 +25,25 @@ FOLDER = tempfile.TemporaryDirectory(prefix="iotpool-fuzz-")
 
 def with_head(body):
     names, _, data = body[1:].partition(b"\0")
-    head = blocks.Head(blocks._MAGIC, 0, len(data), len(names), sum(body[:1]), zlib.crc32(names + data))
-    return blocks.with_checksum(blocks._HEAD.pack(*head)) + names + data
+    head = spool_format.Head(spool_format._MAGIC, 0, len(data), len(names), sum(body[:1]), zlib.crc32(names + data))
+    return spool_format.with_checksum(spool_format._HEAD.pack(*head)) + names + data
 
 
 def run(data):
     if not data:
         return
     folder = Path(FOLDER.name)
-    if not (folder / "spool.json").exists():
-        Spool(folder, None, 1 << 20).abandon()
     (folder / "spool.progress").write_bytes(b"")
     segment = folder / f"{0:020}.rows"
     segment.write_bytes(data[1:] if data[0] & RAW else with_head(data[1:]))
-    spool = Spool(folder, None, 1 << 20)
+    spool = Spool.open_if_free(folder, 1 << 20)
     try:
         position = 0
         while position < spool.end:
             block = spool.read(position)
-            assert position < block.end <= spool.end and (block.log or block.damage)
-            if block.log:
-                send(block.log, table=bool(data[0] & TABLE))
+            assert position < block.end <= spool.end and (block.rows or block.damage)
+            if block.rows:
+                send(block.rows, table=bool(data[0] & TABLE))
             position = block.end
     finally:
         spool.abandon()
@@ -55,7 +53,7 @@ def send(log, table):
     log.retime("us")
     with suppress(ValueError):  # a date or text that is none
         assert len(log.read(log.rows)) == log.rows
-    for batch in Sheets(log.without({0: {"v"}}), table=table).batches:
+    for batch in to_batches(log, table):
         with suppress(DataError):  # a name that the model refuses
             assert encode([batch], 1 << 20) is not None
 
@@ -74,5 +72,5 @@ def seeds():
             log = rows.take()
             names = json.dumps([log.origins, log.layouts], separators=(",", ":")).encode()
             yield bytes([table, log.rows]) + names + b"\0" + log.dump()
-            first = b"".join(blocks.encode(log, 0))
-            yield bytes([table | RAW]) + first + b"".join(blocks.encode(log, len(first)))
+            first = b"".join(spool_format.encode(log, 0))
+            yield bytes([table | RAW]) + first + b"".join(spool_format.encode(log, len(first)))

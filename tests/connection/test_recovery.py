@@ -26,7 +26,7 @@ from iotpool import (
 )
 from iotpool.local.folder import free_port
 from iotpool.protocol import structs
-from tests.support.mock_server import (
+from tests.support.mock_server import cut, (
     HANG_UP,
     SILENCE,
     MockServer,
@@ -233,8 +233,7 @@ def test_an_insert_is_resent_after_a_lost_reply_but_sql_is_not(mock):
 
 def test_sql_that_met_a_dead_socket_moves_to_another(mock):
     with SessionPool(mock.url) as pool:
-        mock.cut()
-        wait_for(lambda: pool.client.caller.interruptions)
+        cut(mock, pool)
         pool.execute("FLUSH")
     assert mock.statements.count("FLUSH") == 1
 
@@ -313,7 +312,7 @@ def test_a_forked_child_uses_its_own_connections_and_spares_its_parents(tree_poo
         write_one(tree_pool, tick, device)
     assert os.waitpid(child, 0)[1] == 0
     assert list(tree_pool.query(f"SELECT count(value) FROM {device}")) == [(200,)]
-    assert (tree_pool.stats().created, tree_pool.client.caller.interruptions) == (4, 0)
+    assert (tree_pool.stats().created, tree_pool.client.caller.restarts) == (4, 0)
 
 
 def test_a_pool_opens_although_the_question_for_other_nodes_fails(mock):

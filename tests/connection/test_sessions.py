@@ -10,7 +10,7 @@ import pytest
 
 from iotpool import AuthError, Error, PoolClosed, RowRecord, ServerError, SessionPool, Tablet
 from iotpool.protocol import structs
-from tests.support.mock_server import status, wait_for, write_one
+from tests.support.mock_server import cut, status, wait_for, write_one
 from tests.support.servers import fresh_name
 from tests.support.users import new_user
 
@@ -19,12 +19,6 @@ MIDNIGHT_IN_SHANGHAI = datetime(2023, 12, 31, 16, tzinfo=UTC)
 
 def current_database(session):
     return next(iter(session.query("SHOW CURRENT_DATABASE")))[0]
-
-
-def cut(proxy, pool):
-    before = pool.client.caller.interruptions
-    proxy.cut()
-    wait_for(lambda: pool.client.caller.interruptions > before)
 
 
 def test_a_database_and_zone_survive_a_reconnect_but_not_the_return(proxy, table_pool, table):

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from iotpool import ConnectError, DataError, OutcomeUnknown, RowRecord, SessionPool, Tablet
-from iotpool.cluster.flush import Checkpoints
 from iotpool.protocol import structs
-from tests.support.mock_server import wait_for
+from tests.support.mock_server import cut
 from tests.support.proxy import Proxy
 from tests.support.servers import KEY_STORE_PASSWORD, fresh_name, keytool, make_certificate, quick_server
 
@@ -22,14 +21,12 @@ def round_trip(url, database=None, **options):
     target = fresh_name("t") if database else f"root.test.{fresh_name('d')}"
     tags = {"site": "north"} if database else None
     with SessionPool(url, database=database, pool_size=2, fetch_size=4000, **options) as pool:
-        checkpoints = Checkpoints(pool.client.caller)
-        checkpoints.wrote(target)
         ticks = np.arange(ROWS - 2)
         pool.insert_tablet(Tablet(target, ticks, {"n": ticks, "text": [f"é{n}" for n in ticks]}, tags=tags))
         pool.insert_record(target, RowRecord(ROWS - 2, {"n": ROWS - 2, "text": f"é{ROWS - 2}"}, tags=tags))
         last = Tablet(target, [ROWS - 1], {"n": [ROWS - 1], "text": [f"é{ROWS - 1}"]}, tags=tags)
         pool.insert_tablets([last, Tablet(target + "x", [1], {"n": [1]})])
-        assert checkpoints.allowed and checkpoints.take()
+        pool.checkpoint()
         rows = [row[-2:] for row in pool.query(f"SELECT n, text FROM {target} ORDER BY time")]
         assert rows == [(n, f"é{n}") for n in range(ROWS)]
 
@@ -104,9 +101,7 @@ def test_tls_keeps_deadlines_and_reconnects(tls_server):
             caller.call(lambda connection: connection.call("getProperties", timeout=0.2), resend=False)
         proxy.resume()
         pool.execute("SHOW VERSION")
-        before = caller.interruptions
-        proxy.cut()
-        wait_for(lambda: caller.interruptions > before)
+        cut(proxy, pool)
         assert len(list(pool.query("SHOW VERSION"))) == 1
 
 

@@ -201,3 +201,16 @@ class MockServer:
 def write_one(pool, time=1, device="root.mock.d"):
     """Inserts one point. On a mock, the schema lookup finds nothing and the insert is one request."""
     pool.insert_record(device, RowRecord(time, {"value": 1.5}))
+
+
+def cut(link, pool):
+    """Has a proxy or a mock hang up on every client, and waits until that has reached the pool's sockets."""
+    caller = pool.client.caller
+
+    def connections():
+        caller.look_for_losses()
+        return {each for node in caller.cluster.nodes.values() for run in node.runs for each in run.connections}
+
+    before = connections()
+    link.cut()
+    wait_for(lambda: before.isdisjoint(connections()))

@@ -8,7 +8,8 @@ import weakref
 import pytest
 
 from iotpool import DataError, PoolClosed, PoolTimeout, SessionPool, WriteError
-from iotpool.writer import NotDrained, failures, window
+from iotpool.ingest import failures
+from iotpool.writer import NotDrained
 from tests.support.mock_server import HANG_UP, status, wait_for
 from tests.support.sites import START, counts, run_program
 
@@ -227,11 +228,12 @@ def test_a_lookup_that_keeps_failing_sinks_only_its_own_device(mock):
     assert counts(writer) == (2, 1, 0, 0)
 
 
-def test_a_forgotten_writer_sends_its_rows_and_goes_away(mock, mock_pool, monkeypatch):
-    monkeypatch.setattr(window, "WINDOW_SECONDS", 0)
+def test_a_forgotten_writer_sends_its_rows_and_goes_away(mock, mock_pool):
     writer = mock_pool.writer()
     writer.write(DEVICE, START, ROW)
     reference, writer = weakref.ref(writer), None
+    wait_for(lambda: mock.inserts)
+    mock_pool.checkpoint()
     wait_for(lambda: (gc.collect(1), gc.collect(), reference())[2] is None)
     assert times_in(mock.inserts) == [0]
 

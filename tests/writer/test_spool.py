@@ -1,13 +1,16 @@
 import errno
 import os
+import shutil
 import signal
 import struct
+from pathlib import Path
 
 import pytest
 
-from iotpool import PoolTimeout, SessionPool, WriteError
+from iotpool import PoolTimeout, SessionPool, Tablet, WriteError
+from iotpool.importer import import_files
 from iotpool.local.folder import free_port
-from iotpool.writer import NotDrained, SpoolError, window
+from iotpool.writer import SpoolError
 from tests.support.mock_server import wait_for
 from tests.support.sites import START, counts, numbered, run_program
 
@@ -27,9 +30,8 @@ def spool_blocks(pool, folder, *blocks):
     for rows in blocks:
         for row in rows:
             writer.write(DEVICE, START + row, {"v": 1.0})
-        with pytest.raises(NotDrained):
-            writer.flush(0)
-        ends.append(wait_for(lambda: (size := size_of(folder)) > sum(ends[-1:]) + 30 * len(rows) and size))  # noqa: B023
+        writer.spooled().result(30)
+        ends.append(size_of(folder))
     writer.close(0)
     (segment,) = folder.glob("*.rows")
     return segment, ends
@@ -46,45 +48,65 @@ def sent_to(mock):
 
 
 KILLED_WRITER = """
-    import os, signal, sys, time
+    import os, signal, sys
     from iotpool import SessionPool
 
     url, database, target, folder, start, is_online = sys.argv[1:]
-    writer = SessionPool(url, database=database or None, min_size=0).writer(spool=folder, max_delay=0.01)
+    writer = SessionPool(url, database=database or None, min_size=0).writer(spool=folder, max_delay=60)
     for row in [*range(2000), 7]:
         value = -1.0 if row == 7 and writer.stats().accepted < 2000 else float(row)
         writer.write(target, int(start) + row, {"v": value}, {"id": f"d{row % 3}"})
+    writer.spooled().result()
     if is_online:
         writer.flush()
-    while writer._flow.held_bytes or writer.log:
-        time.sleep(0.01)
+        writer._dispatcher._record_progress()
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-@pytest.mark.parametrize("is_online", ["", "yes"], ids=["unsent", "acknowledged but lost"])
-def test_a_killed_process_loses_no_spooled_row(site, tmp_path, is_online):
-    url = site.url if is_online else f"127.0.0.1:{free_port()}"
-    result = run_program(KILLED_WRITER, url, site.database or "", site.target, tmp_path, START, is_online)
+def kill_a_writer(site, folder, url):
+    arguments = url, site.database or "", site.target, folder, START, "yes" * (url == site.url)
+    result = run_program(KILLED_WRITER, *arguments)
     assert result.returncode == -signal.SIGKILL, result.stderr
-    if is_online:
-        site.other.execute(site.deletion(1500, 2000))  # what a crash of the server would leave
+
+
+def test_a_killed_process_loses_no_spooled_row(site, tmp_path):
+    kill_a_writer(site, tmp_path, f"127.0.0.1:{free_port()}")
     with site.pool() as pool, pool.writer(spool=tmp_path) as writer:
         writer.write(site.target, START + 1999, {"v": 0.5}, {"id": "d1"})
     assert site.read() == numbered(range(2000)) | {1999: 0.5}
-    assert counts(writer)[1:] == (0, 0, 0)
+    assert counts(writer) == (2002, 0, 0, 0)
 
 
-def test_a_new_writer_resends_nothing_that_is_stored_or_deleted(site, tmp_path):
+@pytest.mark.parametrize("is_killed", [False, True], ids=["closed", "killed"])
+def test_the_next_run_brings_back_nothing_that_it_has_deleted(site, tmp_path, is_killed):
+    if is_killed:
+        kill_a_writer(site, tmp_path, site.url)
+    else:
+        with site.pool() as pool, pool.writer(spool=tmp_path) as writer:
+            site.write(writer, range(2000), devices=3)
+    site.correct(3, -3.0)
     with site.pool() as pool:
-        with pool.writer(spool=tmp_path) as writer:
-            site.write(writer, range(5))
-        site.correct(4, -4.0)
+        pool.execute(site.deletion(1500, 2000))
         pool.writer(spool=tmp_path).close()
-        assert site.read()[4] == -4.0
-        pool.execute(site.deletion(3, 4))
-        pool.writer(spool=tmp_path).close()
-    assert site.read() == numbered(range(3))
+    assert site.read() == numbered(range(1500)) | {3: -3.0}
+    assert not list(tmp_path.glob("*.rows"))
+
+
+def test_a_spool_of_format_1_opens_whole(tree_pool, tmp_path):
+    """Its window has rows 0 to 4, of which the server has lost two. Rows 5 to 9 are unsent."""
+    shutil.copytree(Path(__file__).with_name("spool_format_1"), tmp_path, dirs_exist_ok=True)
+    device = "root.test.spool_format_1"
+    rows = [(START + n, n, n / 2, f"row {n}") for n in range(10)]
+    times, *columns = zip(*rows[:3], strict=True)
+    tree_pool.insert_tablet(Tablet(device, times, dict(zip("nxs", columns, strict=True))))
+    try:
+        with tree_pool.writer(spool=tmp_path) as writer:
+            pass
+        assert list(tree_pool.query(f"SELECT n, x, s FROM {device}").rows(ticks=True)) == rows
+        assert (writer.stats().stored, writer.stats().replayed) == (5, 2)
+    finally:
+        tree_pool.execute(f"DELETE TIMESERIES {device}.*")
 
 
 def test_an_outage_fills_the_disk_and_not_memory(mock, tmp_path):
@@ -116,39 +138,68 @@ def test_on_full_governs_the_spools_limit(offline, tmp_path):
     assert counts(again) == counts(writer) == (0, 0, 0, row)
 
 
-def test_segments_go_when_their_rows_leave_the_window(mock_pool, tmp_path, monkeypatch):
-    monkeypatch.setattr(window, "WINDOW_SECONDS", 0)
+def test_segments_go_once_their_rows_are_on_the_servers_disk(mock_pool, tmp_path):
     with mock_pool.writer(spool=tmp_path) as writer:
         writer.write(DEVICE, START, {"v": 1.0})
-    assert not list(tmp_path.glob("*.rows"))
+        writer.flush()
+        assert size_of(tmp_path) == writer.stats().spool_bytes > 0
+        mock_pool.checkpoint()
+        assert size_of(tmp_path) == writer.stats().spool_bytes == 0
 
 
 def test_a_subprocess_that_is_starting_does_not_hold_the_spool(offline, tmp_path):
     writer = offline.writer(spool=tmp_path)
-    inherited = os.dup(writer._spool._progress._file)  # as a child has it between fork and exec
+    inherited = os.dup(writer._spool._progress_file)  # as a child has it between fork and exec
     writer.close()
     offline.writer(spool=tmp_path).close()
     os.close(inherited)
+    assert not list(tmp_path.glob("part-*"))
 
 
-def test_rows_age_across_short_lived_writers(mock, mock_pool, tmp_path):
-    for row in range(4):
-        with mock_pool.writer(spool=tmp_path) as writer:  # The mock lacks all rows, so the window is resent.
-            writer.write(DEVICE, START + row, {"v": 1.0})
-        for segment in tmp_path.glob("*.rows"):
-            os.utime(segment, (0, segment.stat().st_mtime - 400))
-    assert sent_to(mock) == [0, 0, 1, 1, 2, 2, 3]
-
-
-def test_a_spool_has_one_owner_and_one_database(offline, mock, tmp_path):
-    with offline.writer(spool=tmp_path), pytest.raises(SpoolError, match="another writer"):
-        offline.writer(spool=tmp_path)
+def test_a_spool_has_one_database_and_format(offline, mock, tmp_path):
+    offline.writer(spool=tmp_path).close()
     with SessionPool(mock.url, database="plant") as pool, pytest.raises(SpoolError, match="made for"):
         pool.writer(spool=tmp_path)
-    offline.writer(spool=tmp_path).close()
-    (tmp_path / "spool.json").write_text('{"format": 2, "model": "tree", "database": null}')
+    (tmp_path / "spool.json").write_text('{"format": 3, "model": "tree", "database": null}')
     with pytest.raises(SpoolError, match="made for"):
         offline.writer(spool=tmp_path)
+    with offline.writer() as writer, pytest.raises(SpoolError, match="no spool"):
+        writer.spooled()
+
+
+def test_rows_spooled_one_by_one_still_share_a_request(mock, mock_pool, tmp_path):
+    with mock_pool.writer(spool=tmp_path, max_delay=60) as writer:
+        for row in range(50):
+            writer.write(DEVICE, START + row, {"v": 1.0})
+            assert writer.spooled().done()
+        assert not mock.inserts
+    assert [insert.size for insert in mock.inserts] == [50]
+
+
+def test_progress_that_cannot_be_recorded_is_told(mock_pool, tmp_path, monkeypatch):
+    def pwrite(file, data, offset):
+        if os.readlink(f"/proc/self/fd/{file}").endswith(".progress"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(file, data, offset)
+
+    real, writer = os.pwrite, mock_pool.writer(spool=tmp_path)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    writer.write(DEVICE, START, {"v": 1.0})
+    with pytest.raises(SpoolError, match="cannot record"):
+        writer.close()
+
+
+def test_rows_that_fail_for_good_are_kept_for_the_importer(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    site.correct(0, 0.0)
+    with site.pool() as pool:
+        with pool.writer(spool=tmp_path, on_error=lambda _: None) as writer:
+            writer.write(site.target, START + 1, {"v": 'a "word"', "w": 1.5}, {"id": "d0"})
+        pool.execute(f"ALTER TABLE {site.target} DROP COLUMN v" if site.database else f"DELETE TIMESERIES {site.target}.d0.v")
+        (kept,) = tmp_path.glob("failed*.jsonl")
+        import_files(pool, kept, site.database and site.target)
+    assert (site.read(), site.read("w")) == ({1: 'a "word"'}, {1: 1.5})
+    assert kept.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("left", [5, 60])
@@ -207,23 +258,37 @@ def test_a_full_disk_costs_no_row_and_keeps_the_order(mock, tmp_path, monkeypatc
     assert sent_to(mock) == list(range(1100)) and "No space left" in caplog.text
 
 
-def test_a_forked_child_leaves_the_spool_to_its_parent(mock, tmp_path):
-    result = run_program(
-        """
-        import os, sys
-        from iotpool import PoolClosed, SessionPool
+WORKERS = """
+    import os, signal, sys, time
+    from iotpool import SessionPool
 
-        writer = SessionPool(sys.argv[1]).writer(spool=sys.argv[2], max_delay=60)
-        writer.write("root.a.d", int(sys.argv[3]), {"v": 1.0})
-        if child := os.fork():
-            assert os.waitpid(child, 0)[1] == 0
-        else:
-            try:
-                writer.write("root.a.d", 1, {"v": 1.0})
-            except PoolClosed as error:
-                print(error)
-        """,
-        *(mock.url, tmp_path, START),
-    )
-    assert (result.returncode, result.stderr) == (0, "") and "parent" in result.stdout
-    assert sent_to(mock) == [0]
+    url, offline_url, database, target, folder, start = sys.argv[1:]
+    options = {"database": database or None, "min_size": 0}
+
+    def write(writer, rows):
+        for row in rows:
+            writer.write(target, int(start) + row, {"v": float(row)}, {"id": "d0"})
+
+    survivor = SessionPool(url, **options).writer(spool=folder)
+    inherited = SessionPool(offline_url, **options).writer(spool=folder)
+    write(survivor, range(10))
+    for worker in 1, 2, 3:
+        if not os.fork():
+            writer = inherited if worker > 1 else SessionPool(offline_url, **options).writer(spool=folder)
+            write(writer, range(10 * worker, 10 * worker + 10))
+            writer.spooled().result()
+            os.kill(os.getpid(), signal.SIGKILL)
+    assert [os.wait()[1] for _ in range(3)] == [signal.SIGKILL] * 3
+    inherited.close(0)
+    while survivor.stats().stored < 40:
+        time.sleep(0.05)
+    survivor.close()
+    print(survivor.stats().accepted)
+"""
+
+
+def test_prefork_workers_share_a_folder_and_a_survivor_sends_the_rows_of_the_dead(site, tmp_path):
+    result = run_program(WORKERS, site.url, f"127.0.0.1:{free_port()}", site.database or "", site.target, tmp_path, START)
+    assert (result.returncode, result.stdout) == (0, "40\n"), result.stderr
+    assert site.read() == numbered(range(40))
+    assert not list(tmp_path.rglob("*.rows"))

@@ -50,7 +50,8 @@ class Checkpointer:
         self.log = UnflushedLog(executor, on_growth=self._start_watching, make_room=self._make_room)
         self.owner = Owner(self._keep_failure)
         """Of plain inserts, and of the rows of frames and writers that have ended."""
-        self.has_deleted = False
+        self.deleted_at = -math.inf
+        """When a statement of the pool may last have deleted rows."""
         self._may_flush: bool | None = None
         self._dead_nodes: set[int] = set()
         self._is_closed = False
@@ -162,7 +163,7 @@ class Checkpointer:
         self._wake.set()
 
     def _forget_deleted(self) -> None:
-        self.has_deleted = True
+        self.deleted_at = monotonic()
         entries = [entry for entry in self.log.entries() if entry.request]
         for entry in entries:
             entry.may_be_deleted = True

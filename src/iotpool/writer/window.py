@@ -4,6 +4,7 @@ While a writer runs, the pool's log has these rows too. The window carries them 
 """
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -86,7 +87,7 @@ class Window:
                 inserter.prepare(to_batches(rows, bool(executor.database))).batches
             ):
                 if request := encode(group, 2**31 - 1):
-                    is_doubtful = may_be_deleted or checkpointer.has_deleted
+                    is_doubtful = may_be_deleted or checkpointer.deleted_at > -math.inf
                     entries.append(
                         Entry(request, executor.database, inserter.owner, time.time(), True, is_doubtful)
                     )
