@@ -1,7 +1,11 @@
 """``iotpool import`` as a whole process: beside import-data, by format, and on awkward input."""
 
 import gzip
+import itertools
+import json
+import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.feather
@@ -107,10 +111,48 @@ def test_one_small_file(bench):
 
 def test_many_small_files(bench):
     work = works.get("numeric", "tree", sized(100_000, 1000)).named("numeric in many files")
-    bench.write(
-        work,
-        {"import one file": saved_by(csv), "import 1,000 files": saved_by(files_of_100_lines)},
-        peers=[],
-        rounds=1,
-        warm_up=False,
-    )
+    ways = {"import one file": saved_by(csv), "import 1,000 files": saved_by(files_of_100_lines)}
+    one, many = (timing.acknowledged for timing in bench.write(work, ways, peers=[], warm_up=False).values())
+    bench.goal("iotpool import, 1,000 small files: time over one file's", many / one, at_most=2)
+
+
+def save_day(folder, turbine, day):
+    """Ten-minute readings up to midnight, which the next file has too. A column is renamed after a year."""
+    steps = np.arange(day * 144, day * 144 + 145)
+    fields = {f"s{number}": (steps * (number + 7) % 9973) / 100 for number in range(9)}
+    times = np.datetime64("2022-01-01", "s") + steps * 600
+    table = pa.table({"time": times, "kW" if day < sized(365, 2) else "power": steps % 3000, **fields})
+    pyarrow.csv.write_csv(table, folder / f"{turbine}_{times[0].astype('M8[D]')}.csv")
+
+
+@pytest.mark.parametrize("model", works.MODELS)
+def test_a_folder_kept_in_step(bench, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
+    days, place = sized(730, 4), bench.place(works.get("numeric", model, 1))
+    for turbine, day in itertools.product(["T1", "T2", "T3"], range(days)):
+        save_day(tmp_path, turbine, day)
+    command = [sys.executable, "-m", "iotpool", "import", tmp_path, "--url", place.url, "--json"]
+    command += ["--to", f"{place.target}_farm", *(["--database", place.database] if place.database else [])]
+    command += ["--zone", "UTC", "--tags-from-name", "{turbine}_*.csv", "--rename", "kW=power", "--only-new"]
+    later_days = itertools.count(days)
+
+    def load(run):
+        assert json.loads(run.command(*command))["points"] == 3 * (days * 144 + 1) * 10
+
+    def add_a_day(run):
+        save_day(tmp_path, "T1", next(later_days))
+        assert json.loads(run.command(*command))["rows"] == 145
+
+    def verify(run):
+        assert json.loads(run.command(*command, "--verify"))["differences"] == 0
+
+    def timed(name, way, rounds):
+        title = f"{3 * days:,} daily files, {model}"
+        return bench.compare(title, {name: way}, count=3 * days, unit="file", rounds=rounds, warm_up=False)[
+            name
+        ]
+
+    timed("import --only-new, all new", load, 1)
+    second = timed("import --only-new, one new", add_a_day, sized(3, 1))
+    timed("import --verify", verify, 1)
+    bench.goal(f"iotpool import --only-new, one new file, {model}: seconds", second.acknowledged, at_most=1)

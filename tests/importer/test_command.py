@@ -77,7 +77,7 @@ def test_a_failure_to_write_rejects_still_gives_true_counts(into_device, write, 
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(Rejects, "_create", full_disk)
+    monkeypatch.setattr(Rejects, "_open", full_disk)
     result = into_device(write("time,v\n1,1\nx,2\n"))
     assert (result.status, result.counts[:2], "No space" in result.report["error"]) == (2, (1, 1), True)
 
@@ -146,7 +146,7 @@ def test_two_values_for_one_time_are_refused_before_anything_is_sent(into_device
 
 def test_a_conflict_found_after_writing_began_is_a_reject(into_device, write, tree_pool, device, monkeypatch):
     monkeypatch.setattr(run, "CHECKPOINT_BYTES", 1)
-    result = into_device(write("time,v\n1,1\n2,2\n", "a.csv"), write("time,v\n2,3\n4,4\n", "b.csv"))
+    result = into_device(write("Time,v\n1,1\n2,2\n", "a.csv"), write("time,v\n2,3\n4,4\n", "b.csv"))
     assert (result.status, result.counts) == (1, (3, 3, 1))
     assert "b.csv, line 2" in result.text
     assert [row["v"] for row in stored(tree_pool, device)] == [1, 2, 4]

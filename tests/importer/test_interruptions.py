@@ -1,5 +1,6 @@
 """Ctrl-C, crashes and ``--resume``."""
 
+import hashlib
 import json
 import os
 import signal
@@ -95,6 +96,47 @@ def test_the_state_has_a_version_and_no_password(iotdb_server, path, device):
         state.write_text(json.dumps(json.loads(state.read_text()) | {"version": 99}))
         with pytest.raises(iotpool.DataError, match="format version 99"):
             import_files(pool, path, device, resume=True)
+
+
+# As version 0.1.0 left it, after two of four files. The words in capitals stand for what differs by run.
+FORMAT_1 = (
+    '{"version": 1, "identity": {"server": "SERVER/ None None", "target": "DEVICE", "set of options":'
+    " \"Options(target='DEVICE', time=(), time_format=None, time_unit=None, time_origin=None, zone=None,"
+    " tags=(), attributes=(), exclude=(), pivot=(), types={'v': <DataType.DOUBLE: 4>}, null=('x',),"
+    " encoding=None, separator=None, decimal=None, header_line=None, dialect=None, prefer_iotdb=False,"
+    " sheet=None, aligned=True, duplicates='error', method='auto')\","
+    ' "file": ["49:06af594d", "59:d379522d", "59:d8353c9a", "59:6821e4c8"]},'
+    ' "position": {"pieces": 2, "rows": 18, "points": 18, "rejected": 2,'
+    ' "rejects": {"iotpool_line,iotpool_reason,time,v\\n": ["FOLDER/0.rejects.csv", 200]}}}'
+)
+
+
+def test_an_import_that_format_1_recorded_goes_on(iotdb_server, tree_pool, device, write, tmp_path):
+    for day in range(4):
+        write(
+            "time,v\n" + "".join(f"{day * 10 + n},{'ERR' if n == 5 else n}\n" for n in range(10)),
+            f"{day}.csv",
+        )
+    reason = "column 'v': the value is not a number that a DOUBLE can hold"
+    earlier = f"7,in in/0.csv: {reason},5,ERR\n7,in in/1.csv: {reason},15,ERR\n"
+    rejects = write(f"iotpool_line,iotpool_reason,time,v\n{earlier}", "0.rejects.csv")
+    digest = hashlib.sha256(bytes(tmp_path.resolve() / "0.csv")).hexdigest()[:24]
+    state = Path(os.environ["XDG_STATE_HOME"], "iotpool", f"import-{digest}.json")
+    state.parent.mkdir()
+    state.write_text(
+        FORMAT_1.replace("SERVER", iotdb_server.url)
+        .replace("DEVICE", device)
+        .replace("FOLDER", str(tmp_path))
+    )
+    report = import_files(tree_pool, tmp_path, device, types={"v": "DOUBLE"}, null=["x"], resume=True)
+    assert (report.rows, report.points, report.rejected, totals(tree_pool, device)) == (36, 36, 4, (18, 80))
+    assert [line.split(",")[-2] for line in rejects.read_text().splitlines()] == [
+        "time",
+        "5",
+        "15",
+        "25",
+        "35",
+    ]
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9)])

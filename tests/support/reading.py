@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
-from iotpool.formats.detect import open_sources
-from iotpool.formats.source import ReadOptions
 from iotpool.importer.describe import describe
-from iotpool.importer.inputs import find_inputs
+from iotpool.importer.folder import Folder
+from iotpool.importer.inputs import find_files
 from iotpool.importer.options import Options
-from iotpool.importer.reading import Reading
 from iotpool.importer.rejects import Rejects
 from iotpool.importer.roles import ServerFacts
-from iotpool.importer.survey import Surveyor, Workers
 
 TARGET = "root.plant.d"
 
@@ -32,6 +29,8 @@ class Outcome:
     rejects: list = field(default_factory=list)
     rejects_files: list = field(default_factory=list)
     description: str = ""
+    failed: list = field(default_factory=list)
+    steps: int = 0
 
     def __getitem__(self, series):
         return list(self.points[series].values())
@@ -59,15 +58,11 @@ def read_files(*paths, target=TARGET, zone="UTC", precision="ms", existing=None,
     )
     outcome = Outcome()
     with ExitStack() as stack:
-        inputs = find_inputs(paths, stack)
-        rejects = stack.enter_context(closing(Rejects(options, inputs)))
-        workers = stack.enter_context(closing(Workers()))
-        surveyor = Surveyor(options, facts, workers, lambda _: None)
-        sources = (source for file in inputs for source in open_sources(file, ReadOptions.of(options), stack))
-        surveys = list(map(surveyor.survey, sources))
-        if not surveys:
-            raise inputs[0].error("the file is empty")
-        reading = Reading(surveys, options, facts, workers)
+        files = find_files(map(str, paths), options, stack)
+        rejects = stack.enter_context(closing(Rejects(options, files)))
+        folder = Folder(files, options, facts, stack)
+        reading, outcome.failed = folder.reading, folder.failed
+        outcome.steps = len(reading.sizes)
         outcome.description = "\n".join(describe(reading.plan))
         for step in reading.steps():
             for batch in step.batches:

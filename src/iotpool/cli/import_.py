@@ -1,9 +1,12 @@
-"""``iotpool import``."""
+"""``iotpool import``: its options, its connection and its exit status."""
 
+import itertools
 import os
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,13 +15,16 @@ from iotpool.cli.import_data_flags import translate
 from iotpool.cli.import_options import columns_option, reading_options
 from iotpool.errors import ConnectError
 
+if TYPE_CHECKING:
+    from iotpool.session_pool import SessionPool
+
 _EPILOG = """\b
 The flags of IoTDB's import-data work too:
   -s -h -p -u -pw -tz -tp -db -table -sql_dialect -aligned -fd -ft csv
 
 \b
-Exit status: 0 all stored, 1 some rows rejected, 2 bad usage or unreadable
-input, 3 the server failed or refused."""
+Exit status: 0 all stored, 1 some rows rejected (or --verify found differences),
+2 bad usage or an unreadable file, 3 the server failed or refused."""
 
 
 class _ImportCommand(click.Command):
@@ -62,18 +68,25 @@ class _ImportCommand(click.Command):
 )
 @click.option("--dry-run", is_flag=True, help="Check everything, and store nothing.")
 @click.option("--resume", is_flag=True, help="Go on with an import that was interrupted.")
+@click.option(
+    "--only-new", is_flag=True, help="Take only the files and lines that no earlier run has stored."
+)
+@click.option("--watch", is_flag=True, help="Like --only-new, and go on as files appear and grow.")
+@click.option("--verify", is_flag=True, help="Compare the files with the database, and store nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @click.option("--precision", type=click.Choice(["ms", "us", "ns"]), hidden=True)
 @click.option("--import-data-files", "prefer_iotdb", is_flag=True, hidden=True)
 def command(
     server: Server, files: tuple[str, ...], as_json: bool, precision: str | None, **given: Any
 ) -> None:
-    """Load CSV, Parquet, Arrow, JSON Lines or Excel files, plain or compressed.
+    """Load CSV, Parquet, Arrow, JSON Lines, Excel or line protocol files, plain or compressed.
 
     A FILE may also be a folder, a glob, or - for standard input. The layout, the time and each column's
     type are worked out from the whole input before anything is stored.
     """
-    if any(map(os.path.isdir, files)):
+    from iotpool.importer.inputs import is_export
+
+    if any(map(is_export, files)):
         from iotpool.cli.transfer import restore_if_export
 
         if restore_if_export(server, files):
@@ -81,26 +94,45 @@ def command(
 
     from iotpool.cli.import_output import Output
     from iotpool.importer.options import Options
+    from iotpool.importer.report import ImportReport
     from iotpool.importer.run import Import
 
-    with Output(as_json=as_json, dry_run=given["dry_run"]) as output, ExitStack() as stack:
+    with Output(as_json=as_json) as output, ExitStack() as stack:
         if given["rejects"] is not None and given["rejects"].endswith(os.sep):
             Path(given["rejects"]).mkdir(parents=True, exist_ok=True)
         options = Options.parse(zone=server.zone, **given)
-        job = Import(options, files, output, stack, str(server.local.resolve()) if server.local else None)
+        job = Import(options, files, output, stack)
         try:
-            pool = stack.enter_context(server.connect(min_size=1))
+            client = _connect(server, stack, output.say if options.watch else None).client
         except ConnectError as error:
-            if not options.dry_run:
+            if not options.dry_run or options.verify:
                 raise
-            output.say(f"Existing series and repeated times cannot be checked: {error}")
+            output.say(f"Existing series, repeated times and the ledger cannot be checked: {error}")
             report = job.check_alone(table=server.table_model)
+        except KeyboardInterrupt:
+            if not options.watch:
+                raise
+            report = ImportReport(durable=True)
         else:
-            if precision not in (None, pool.client.clock.precision):
-                output.say(
-                    f"-tp {precision} is not the server's {pool.client.clock.precision}, which is used."
-                )
-            report = job.run(pool.client)
-        output.finish(report)
-    if report.rejected:
+            if precision not in (None, client.clock.precision):
+                output.say(f"-tp {precision} is not the server's {client.clock.precision}, which is used.")
+            report = job.run(client, server_name=str(server.local.resolve()) if server.local else None)
+        output.finish(report, options)
+    if report.failed:
+        raise click.exceptions.Exit(Exit.USAGE)
+    if (report.rejected or report.differences) and not options.watch:
         raise click.exceptions.Exit(Exit.REJECTED)
+
+
+def _connect(server: Server, stack: ExitStack, on_wait: Callable[[str], None] | None) -> "SessionPool":
+    """With ``on_wait``, which is told why, it waits for a server that is away."""
+    for attempt in itertools.count():
+        try:
+            return stack.enter_context(server.connect(min_size=1))
+        except ConnectError as error:
+            if on_wait is None or server.local is not None:
+                raise
+            if attempt == 0:
+                on_wait(f"{error}\nTrying again until it works.")
+            time.sleep(min(2**attempt, 5))
+    raise AssertionError

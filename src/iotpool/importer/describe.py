@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from iotpool.data.types import DataType
 from iotpool.formats.times import TimeCells
 from iotpool.importer.column_types import NUMBER_TYPES
+from iotpool.importer.joining import parts_of
 from iotpool.importer.plan import ColumnPlan, FilePlan, Plan
 from iotpool.importer.reading import NO_VALUES
 
@@ -36,7 +37,8 @@ def counted(number: int, noun: str) -> str:
 def _describe_files(plan: Plan, files: list[FilePlan]) -> Iterator[str]:
     file = files[0]
     source, roles, targets = file.survey.source, file.roles, file.targets
-    others = f" and {counted(len(files) - 1, 'more file')}" * (len(files) > 1)
+    count = sum(len(parts_of(each.survey.source.input)) for each in files)
+    others = f" and {counted(count - 1, 'more file')}" * (count > 1)
     yield f"{source.input.name}{others}: {source.describe()}"
     target = f"table {roles.target}" if roles.table else ", ".join(targets[:3])
     yield f"  target   {target}" + f", ... ({len(targets):,} devices)" * (len(targets) > 3)

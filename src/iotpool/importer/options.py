@@ -1,23 +1,18 @@
-"""What a user can tell the importer."""
+"""The options of an import, and the checks that need no file."""
 
 import codecs
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from iotpool.data.tags import label_text
 from iotpool.data.time import PER_SECOND, parse_zone
 from iotpool.data.types import DataType, parse_type
 from iotpool.errors import DataError
+from iotpool.formats.patterns import FilePattern
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
-_OPTION_TERMS = {
-    "--time_unit": "--time-unit",
-    "zone_id": "--zone",
-    "types=": "--type ",
-    "a tag missing": "a column missing from --tags",
-}
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "decimal": (None, ".", ","),
     "dialect": (None, "standard", "iotdb"),
@@ -26,6 +21,11 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "time_unit": (None, *PER_SECOND),
     "whole_numbers": (None, "DOUBLE", "INT64"),
 }
+_INCOMPATIBLE = [
+    *(("resume", other) for other in ("dry_run", "only_new", "watch", "verify")),
+    ("watch", "dry_run"),
+    ("watch", "verify"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,13 @@ class Options:
     watch: bool = field(default=False, repr=False)
     verify: bool = field(default=False, repr=False)
 
+    def identity(self) -> str:
+        """The options that decide what is stored. Those newer than resume format 1 count only if given."""
+        values = [(option.name, getattr(self, option.name)) for option in fields(self) if option.repr]
+        first_new = [name for name, _ in values].index("names")
+        counted = values[:first_new] + [(name, value) for name, value in values[first_new:] if value]
+        return f"Options({', '.join(f'{name}={value!r}' for name, value in counted)})"
+
     @property
     def incremental(self) -> bool:
         """Whether a run sees only the files and lines that earlier runs have not stored."""
@@ -86,15 +93,29 @@ class Options:
             given["separator"] = _SEPARATOR_NAMES.get(given["separator"], given["separator"])
         if "rejects" in given:
             given["rejects"] = Path(given["rejects"])
+        given["tag"] = {name: label_text(value, name) for name, value in given.get("tag", {}).items()}
         if given.get("only_new") or given.get("watch"):
             given.setdefault("whole_numbers", "DOUBLE")
+        if whole_numbers := given.get("whole_numbers"):
+            given["whole_numbers"] = parse_type(whole_numbers, "--whole-numbers").name
+        if given.get("verify"):  # Added to the command that stored the files, it compares all of them.
+            given["only_new"] = False
         return cls(**given)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 allowed = " or ".join(repr(choice) for choice in choices if choice)
-                raise DataError(f"--{name.replace('_', '-')} must be {allowed}, not {getattr(self, name)!r}")
+                raise DataError(f"{_flag(name)} must be {allowed}, not {getattr(self, name)!r}")
+        for first, second in _INCOMPATIBLE:
+            if getattr(self, first) and getattr(self, second):
+                raise DataError(f"{_flag(first)} cannot be used with {_flag(second)}; leave one out")
+        for name, value in self.tag.items():
+            if not value:
+                raise DataError(f"--tag {name} has no value; write --tag {name}=VALUE")
+        if self.tags_from_name is not None:
+            for name in self.tag.keys() & FilePattern(self.tags_from_name).names:
+                raise DataError(f"--tag and --tags-from-name both give the tag {name!r}; leave one out")
         if len(self.pivot) not in (0, 2):
             raise DataError("--pivot takes two columns: the one with names, then the one with values")
         if self.time_origin is not None and self.time_unit is None:
@@ -111,10 +132,5 @@ class Options:
             raise DataError(f"--encoding {self.encoding} is not a known text encoding") from error
 
 
-def in_option_terms(message: str) -> str:
-    """One of the library's messages, naming the command's options in place of keyword arguments."""
-    message = re.sub(r"""\b(time_unit|duplicates)=['"](\w+)['"](?:( or )'(\w+)')?""", r"--\1 \2\3\4", message)
-    message = re.sub(r"\b(tags|time|pivot|attributes)=(?=[ ,.;)]|$)", r"--\1", message)
-    for ours, theirs in _OPTION_TERMS.items():
-        message = message.replace(ours, theirs)
-    return message
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

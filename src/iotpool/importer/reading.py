@@ -15,6 +15,7 @@ from iotpool.data.types import DataType
 from iotpool.formats.arrays import Rows
 from iotpool.formats.source import Fault, Line, Piece, PieceCursor, Source
 from iotpool.importer.convert import Converted, Converter
+from iotpool.importer.joining import parts_of
 from iotpool.importer.options import Options
 from iotpool.importer.plan import Plan
 from iotpool.importer.roles import ServerFacts
@@ -142,7 +143,9 @@ class Reading:
     @property
     def advice(self) -> str:
         """What to tell the user about two values for one series and time."""
-        several_files = len({id(survey.source.input) for survey in self.plan.surveys}) > 1
+        several_files = (
+            len({part.name for each in self.plan.surveys for part in parts_of(each.source.input)}) > 1
+        )
         causes = ["if the rows are of different devices, name the column that tells them apart with --tags"]
         if several_files:
             causes.append("if each file is a device, say --tags-from-name")

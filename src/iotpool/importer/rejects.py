@@ -2,45 +2,53 @@
 
 import os
 import re
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+from urllib.parse import quote, unquote
 
 from iotpool.errors import DataError
 from iotpool.formats.input import Input
-from iotpool.formats.source import Line, PieceCursor, Source
+from iotpool.formats.source import PieceCursor
+from iotpool.importer.joining import original_of
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Step
+from iotpool.importer.report import FIRST_REJECTS, Reject
 
-_SHOWN = 5
-_REASONS_A_LINE = 10
+REJECTS_NAME = re.compile(r"\.rejects(-\d+)?\.(csv|jsonl|lp)$")
+COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
+
+_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,6}$")
 # With none of these, a reason is one cell in every dialect and to every spreadsheet. It starts with a
 # word of ours, so no name or value inside it can begin a cell and run as a formula.
 _UNSAFE = re.compile(r'[\x00-\x1f,;|"`\\]')
-_SUFFIXES = re.compile(r"(\.[A-Za-z]\w{0,6})?(\.(gz|bz2|xz|zst|lz4))?$", re.IGNORECASE)
-
-
-class Reject(NamedTuple):
-    file: str
-    line: int
-    reason: str
+# A rejects file has its notes in its header or, if that has no place for them, before each reason.
+_NOTES = re.compile(
+    rb"(?:\W*iotpool_line\b.{,30}?iotpool_reason|\W+These lines of (?s:.*?)# line \d+)"
+    rb"(?:(?:\W{1,4}with)?\(([^)]*)\))?"
+)
 
 
 class Rejects:
-    """Inputs with one header share a file. None is made until a row is rejected."""
+    """The rejects files of an import. Inputs with the same header and tags share one, made when needed."""
 
-    def __init__(self, options: Options, inputs: Sequence[Input]) -> None:
+    def __init__(self, options: Options, files: Sequence[Input]) -> None:
         self.count = 0
         self.first: list[Reject] = []
-        self._options, self._several = options, len(inputs) > 1
+        self._options = options
+        self._names_inputs = len(files) > 1 or options.incremental
+        self._only_counts = options.rejects is None and (options.dry_run or options.verify)
         self._files: dict[str, BinaryIO] = {}
         self._cursor = PieceCursor()
         wanted = options.rejects
-        if wanted is not None and wanted.is_file() and any(wanted.samefile(file.path) for file in inputs):
-            raise DataError(f"--rejects {wanted} would overwrite a file that is being imported")
         if wanted is not None and not wanted.parent.is_dir():
             raise DataError(f"--rejects {wanted}: there is no folder {wanted.parent}")
+        replaces = wanted is not None and wanted.is_file() and not options.incremental
+        if wanted and replaces and any(file.path.exists() and wanted.samefile(file.path) for file in files):
+            raise DataError(f"--rejects {wanted} would overwrite a file that is being imported")
 
     @property
     def paths(self) -> list[Path]:
@@ -48,64 +56,118 @@ class Rejects:
 
     def add(self, step: Step) -> None:
         """Rejects a piece's malformed lines, and its rows that have faults."""
-        source, rejected = step.source, list(step.rejected(self._cursor))
-        self.count += len(rejected)
-        self.first += [
-            Reject(source.input.name, line.number, why) for line, why in rejected[: _SHOWN - len(self.first)]
-        ]
-        if rejected and (self._options.rejects is not None or not self._options.dry_run):
-            self._write(source, source.rejects_header(step.conventions), rejected)
+        source, current = step.source, None
+        for line, reason in step.rejected(self._cursor):
+            original, number = original_of(source.input, line.number)
+            line = line._replace(number=number)
+            self.count += 1
+            if len(self.first) < FIRST_REJECTS:
+                self.first.append(Reject(original.name, line.number, reason))
+            if self._only_counts:
+                continue
+            if original is not current:
+                current, (output, prefix) = original, self._output_for(original, step)
+            text = source.rejects_line(line, _as_one_cell(prefix + reason))
+            output.write(text.encode(errors="backslashreplace"))
 
-    def _write(self, source: Source, header: str, rejected: list[tuple[Line, str]]) -> None:
-        if header not in self._files:
-            self._files[header] = self._create(source)
-            # The mark overrules --encoding, so the same command can import this file too.
-            self._files[header].write(header.encode("utf-8-sig" if self._options.encoding else "utf-8"))
-        prefix = f"in {source.input.name}: " if self._several else ""
-        safe = {
-            why: re.sub(r"^(?=\W)", "error: ", _UNSAFE.sub(" ", prefix + why))
-            for why in {why for _, why in rejected}
-        }
-        text = "".join(source.rejects_line(line, safe[why]) for line, why in rejected)
-        self._files[header].write(text.encode(errors="backslashreplace"))
+    def _output_for(self, original: Input, step: Step) -> tuple[BinaryIO, str]:
+        """The rejects file for an input, and what to put before each reason."""
+        named = [(name, value) for name, value in original.tags if name not in self._options.tag]
+        notes = [f"{quote(name, '')}={quote(value or '', '')}" for name, value in (*named, *original.columns)]
+        header = step.source.rejects_header([*step.conventions, *notes])
+        prefix = f"with({'+'.join(notes)}) " if notes and notes[0] not in header else ""
+        key = header + prefix
+        # A byte-order mark overrules --encoding, so the same command can import this file too.
+        start = header.encode("utf-8-sig" if self._options.encoding else "utf-8")
+        if key not in self._files:
+            self._files[key] = self._open(original, step.source.rejects_suffix, start, notes)
+        _restrict(self._files[key], original)
+        return self._files[key], prefix + (f"in {original.name}: " if self._names_inputs else "")
 
-    def _create(self, source: Source) -> BinaryIO:
-        wanted, file = self._options.rejects, source.input
-        if wanted is not None and not wanted.is_dir():
-            if not self._files:
-                return wanted.open("wb")
-            return _create_new(wanted.parent, wanted.stem, wanted.suffix)
-        beside = not file.spilled and os.access(file.path.parent, os.W_OK)
-        name = "stdin" if file.spilled else _SUFFIXES.sub("", Path(file.name).name, count=1)
-        return _create_new(
-            wanted or (file.path.parent if beside else Path()), f"{name}.rejects", source.rejects_suffix
-        )
+    def _open(self, original: Input, suffix: str, start: bytes, notes: Sequence[str]) -> BinaryIO:
+        """Replaces only the file that ``--rejects`` names: somebody may be mending any other."""
+        create = partial(os.open, mode=_permissions(original))
+        for path in self._candidates(original, suffix):
+            replaces = path == self._options.rejects and not (self._files or self._options.incremental)
+            try:
+                output = open(path, "wb" if replaces else "xb", opener=create)  # noqa: SIM115
+            except FileExistsError:
+                # Later runs add to the file of earlier ones, whose lines the ledger will not bring again.
+                if self._options.incremental and _continues(path, start, notes):
+                    return path.open("ab")
+            else:
+                output.write(start)
+                return output
+        raise AssertionError
+
+    def _candidates(self, original: Input, suffix: str) -> Iterator[Path]:
+        path = self._options.rejects
+        if path is None or path.is_dir():
+            beside = not original.spilled and os.access(original.path.parent, os.W_OK)
+            stem = _SUFFIX.sub("", COMPRESSED.sub("", Path(original.name).name))
+            name = f"{'stdin' if original.spilled else stem}.rejects{suffix}"
+            path = (path or (original.path.parent if beside else Path())) / name
+        yield path
+        yield from (path.with_stem(f"{path.stem}-{number}") for number in count(2))
 
     def flush(self) -> dict[str, tuple[str, int]]:
         """Puts the files on disk, and returns what `reopen` needs to go on from here."""
-        for file in self._files.values():
+        sizes = {}
+        for key, file in self._files.items():
             file.flush()
             if os.path.isfile(file.name):
                 os.fsync(file.fileno())
-        return {header: (os.path.abspath(file.name), file.tell()) for header, file in self._files.items()}
+                sizes[key] = os.path.abspath(file.name), file.tell()
+        return sizes
 
     def reopen(self, flushed: dict[str, tuple[str, int]], rejected: int) -> None:
         self.count = rejected
-        for header, (path, size) in flushed.items():
+        for key, (path, size) in flushed.items():
             if os.path.isfile(path) and os.path.getsize(path) >= size:
                 os.truncate(path, size)
-                self._files[header] = open(path, "ab")  # noqa: SIM115
+                self._files[key] = open(path, "ab")  # noqa: SIM115
 
     def close(self) -> None:
         for file in self._files.values():
             file.close()
 
 
-def _create_new(folder: Path, stem: str, suffix: str) -> BinaryIO:
-    """Never replaces a file: somebody may be mending it."""
-    for number in count(1):
-        try:
-            return (folder / f"{stem}{f'-{number}' * (number > 1)}{suffix}").open("xb")
-        except FileExistsError:
-            continue
-    raise AssertionError
+def noted_values(start: bytes) -> dict[str, str | None] | None:
+    """The tags and columns that a rejects file keeps for its original. None for any other file."""
+    if (found := _NOTES.match(start)) is None:
+        return None
+    return _values((found[1] or b"").decode(errors="replace").split("+"))
+
+
+def _values(notes: Iterable[str]) -> dict[str, str | None]:
+    pairs = (note.partition("=") for note in notes if "=" in note)
+    return {unquote(name): unquote(value) or None for name, _, value in pairs}
+
+
+def _continues(path: Path, header: bytes, notes: Sequence[str]) -> bool:
+    """Whether lines with this header and these notes can be added to an existing file."""
+    if not path.is_file():
+        return not path.is_dir()
+    with path.open("rb") as file:
+        start = file.read(len(header) + 4096)
+        file.seek(max(path.stat().st_size - 1, 0))
+        whole = file.read(1) == b"\n"
+    return whole and start.startswith(header) and noted_values(start) == _values(notes)
+
+
+@lru_cache(maxsize=256)
+def _as_one_cell(reason: str) -> str:
+    return re.sub(r"^(?=\W)", "error: ", _UNSAFE.sub(" ", reason))
+
+
+def _permissions(original: Input) -> int:
+    return original.path.stat().st_mode & 0o666 | 0o600
+
+
+def _restrict(output: BinaryIO, original: Input) -> None:
+    """Makes a rejects file no more readable than an input whose lines it holds."""
+    ours, allowed = os.fstat(output.fileno()), _permissions(original)
+    if ours.st_gid != original.path.stat().st_gid:  # Its group gets only what everybody has.
+        allowed &= 0o606 | (allowed & 0o006) << 3
+    if stat.S_ISREG(ours.st_mode) and ours.st_mode & 0o666 & ~allowed:
+        os.fchmod(output.fileno(), ours.st_mode & allowed)

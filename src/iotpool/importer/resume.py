@@ -1,4 +1,8 @@
-"""Remembers how far an import is durable, so that ``--resume`` can go on from there."""
+"""The state of an interrupted import, from which ``--resume`` goes on.
+
+It is a JSON object in the user's state folder, with a ``version``, the ``identity`` of the import and a
+`Position`. Format 1 has the same keys, but counts pieces that were cut before small files were joined.
+"""
 
 import hashlib
 import json
@@ -9,56 +13,57 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from iotpool.errors import DataError
 from iotpool.formats.input import Input
 from iotpool.importer.options import Options
 
 # Raise it also when files come to be cut into pieces in another way.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
 class Position:
-    """``pieces`` counts those of all files, in order, that are done."""
+    """How far an import has come. ``pieces`` counts those of all files, in order, that are done."""
 
     pieces: int = 0
     rows: int = 0
     points: int = 0
     rejected: int = 0
+    overwritten: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)
+    #: The path and size of each rejects file.
     rejects: dict[str, tuple[str, int]] = field(default_factory=dict)
+    #: The format in whose terms ``pieces`` counts.
+    version: int = FORMAT_VERSION
 
 
-class Bookmark:
-    """One small file for each set of inputs, in the user's state folder. It holds no password."""
+class ResumeState:
+    """The saved position of an import of these files. It holds no password."""
 
-    def __init__(self, inputs: Sequence[Input], options: Options, server: str) -> None:
-        self._inputs, self._options, self._server = inputs, options, server
-        # By the first input alone, so that a file added to a folder is noticed as a change.
-        first = "-" if inputs[0].spilled else str(inputs[0].path.resolve())
-        state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-        self.path = state / "iotpool" / f"import-{hashlib.sha256(os.fsencode(first)).hexdigest()[:24]}.json"
+    def __init__(self, files: Sequence[Input], options: Options, server: str) -> None:
+        self._files, self._options, self._server = files, options, server
+        # Named after the first file alone, so that a file added to a folder is noticed as a change.
+        self.path = state_path("import", "-" if files[0].spilled else str(files[0].path.resolve()), ".json")
 
     @cached_property
     def _identity(self) -> dict[str, object]:
-        contents = {
-            file.path: file.size if file.member is None else file.path.stat().st_size for file in self._inputs
-        }
         return {
             "server": self._server,
             "target": self._options.target,
-            "set of options": repr(self._options),
-            "file": [f"{size}:{_checksum(path, size):08x}" for path, size in contents.items()],
+            "set of options": self._options.identity(),
+            "file": list(map(_identity_of, self._files)),
         }
 
     def load(self) -> Position | None:
         """None if there is nothing to resume."""
         try:
             saved = json.loads(self.path.read_bytes())
-            if saved["version"] != FORMAT_VERSION:
+            if saved["version"] not in (1, FORMAT_VERSION):
                 raise ValueError(f"it has format version {saved['version']}, not {FORMAT_VERSION}")
             changed = [name for name, value in self._identity.items() if saved["identity"][name] != value]
-            position = Position(**saved["position"])
+            position = Position(**saved["position"], version=saved["version"])
         except FileNotFoundError:
             return None
         except (KeyError, TypeError, ValueError) as error:
@@ -72,11 +77,11 @@ class Bookmark:
 
     def save(self, position: Position) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        counts = asdict(position)
+        state = {"version": counts.pop("version"), "identity": self._identity, "position": counts}
         draft = self.path.with_suffix(f".{os.getpid()}")
         with draft.open("w", encoding="utf-8") as file:
-            json.dump(
-                {"version": FORMAT_VERSION, "identity": self._identity, "position": asdict(position)}, file
-            )
+            json.dump(state, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path)
@@ -86,9 +91,23 @@ class Bookmark:
             self.path.unlink()
 
 
-def _checksum(path: Path, size: int) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(min(1 << 20, size - file.tell())):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+def state_path(kind: str, identity: str, suffix: str) -> Path:
+    """A file in the user's state folder."""
+    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "iotpool")
+    return folder / f"{kind}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]}{suffix}"
+
+
+def _identity_of(file: Input) -> str:
+    try:
+        with file.path.open("rb") as raw:
+            return f"{file.size}:{checksum(raw, 0, file.size):08x}"
+    except OSError:
+        return "unreadable"
+
+
+def checksum(file: BinaryIO, start: int, end: int, earlier: int = 0) -> int:
+    """The CRC-32 of a file up to ``end``, given that of the bytes before ``start``."""
+    file.seek(start)
+    while chunk := file.read(min(1 << 20, end - file.tell())):
+        earlier = zlib.crc32(chunk, earlier)
+    return earlier

@@ -1,5 +1,6 @@
 """Hands the pieces of files to a load, and keeps counts and rejects true to what is durable."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,12 +47,15 @@ class Sender:
             with _naming_the_file():
                 self.durable &= self.load.checkpoint()
             position = self._with_load_counts(self.load)
+        skipped = Counter(position.skipped)
         for step in steps:
             self._rejects.add(step)
+            skipped += step.skipped
         self.position = replace(
             position,
             pieces=position.pieces + len(steps),
             rows=position.rows + sum(step.stored_rows for step in steps),
+            skipped=dict(skipped),
             rejected=self._rejects.count,
             rejects=self._rejects.flush(),
         )
@@ -63,10 +67,9 @@ class Sender:
         if self.load is None:
             return self.position
         self.load.abort()
-        rows = self.position.rows + min(
-            max(self.load.report.rows - self._load_rows, 0),
-            sum(step.stored_rows for step in self._pending.values()),
-        )
+        # The load also counts rows of which nothing is stored.
+        most = sum(step.stored_rows for step in self._pending.values())
+        rows = self.position.rows + min(max(self.load.report.rows - self._load_rows, 0), most)
         return replace(self._with_load_counts(self.load), rows=rows)
 
     def _with_load_counts(self, load: Load) -> Position:
@@ -74,6 +77,7 @@ class Sender:
         return replace(
             self.position,
             points=start.points + report.points,
+            overwritten=start.overwritten + report.duplicates,
         )
 
 

@@ -1,0 +1,162 @@
+"""Reads the files of an import together: a bad one is set aside, and small ones are joined."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from iotpool.errors import DataError
+from iotpool.formats.delimited import DelimitedSource
+from iotpool.formats.detect import open_sources
+from iotpool.formats.input import Input
+from iotpool.formats.source import ReadOptions, Source
+from iotpool.importer.inputs import Unpacker
+from iotpool.importer.joining import Joined, join, original_of, parts_of
+from iotpool.importer.lines import LineAccount
+from iotpool.importer.options import Options
+from iotpool.importer.reading import Reading
+from iotpool.importer.report import FailedFile
+from iotpool.importer.roles import ServerFacts
+from iotpool.importer.survey import Survey, Surveyor, Workers
+
+# Joined files that turn out to differ are split into so many groups, and each is tried again.
+_SPLIT = 8
+
+
+class Folder:
+    """Surveys and plans some files. Threads and temporary files last as long as ``stack``.
+
+    ``conventions`` are those that earlier runs found, by `header_of`.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Input],
+        options: Options,
+        facts: ServerFacts,
+        stack: ExitStack,
+        *,
+        advance: Callable[[int], None] = lambda _: None,
+        conventions: Mapping[str, Sequence[str]] | None = None,
+        joins: bool = True,
+    ) -> None:
+        self._options, self._facts, self._stack = options, facts, stack
+        self._advance, self._conventions, self._joins = advance, conventions or {}, joins
+        self._read_options = ReadOptions.of(options)
+        self._workers = stack.enter_context(closing(Workers()))
+        self._is_trial = False
+        self._surveyor = Surveyor(options, facts, self._workers, self._on_advance)
+        self._surveys: list[Survey] = []
+        self._errors: list[DataError] = []
+        self.failed: list[FailedFile] = []
+        self.empty: list[Input] = []
+        self._add_all(self._unpacked(files))
+        self.reading = self._plan()
+
+    def _unpacked(self, files: Sequence[Input]) -> list[Input]:
+        unpacker = Unpacker(self._options, self._stack)
+        inputs = []
+        for file in files:
+            try:
+                inputs += unpacker.inputs(file)
+            except DataError as error:
+                self._fail(file, error)
+        return inputs
+
+    def _add_all(self, files: Sequence[Input]) -> None:
+        done = 0
+        while done < len(files):
+            file, done = files[done], done + 1
+            try:
+                sources = self._open(file)
+                others = map(files.__getitem__, range(done, len(files)))
+                if sources and self._joins and (joined := join(file, sources[0].body_start, others)):
+                    self._add_joined(joined)
+                    done += len(joined.parts) - 1
+                elif sources:
+                    self._surveys += [self._surveyor.survey(source) for source in sources]
+                else:
+                    self.empty.append(file)
+            except DataError as error:
+                if not hasattr(error, "input"):  # A fault of the options would meet every file.
+                    raise
+                self._fail(file, error)
+
+    def _add_joined(self, joined: Joined) -> None:
+        """Keeps the joined files only if each of them would be read in the same way by itself."""
+        self._is_trial = True
+        try:
+            surveys = [self._surveyor.survey(source) for source in self._open(joined)]
+        except DataError:
+            surveys = []
+        self._is_trial = False
+        if surveys and all(survey.is_uniform for survey in surveys):
+            for reason, count in LineAccount(surveys[0].source).skipped.items():  # Each part had a heading.
+                surveys[0].lines.skipped += Counter({reason: count * (len(joined.parts) - 1)})
+            self._surveys += surveys
+            self._advance(joined.size)
+            return
+        step = -(-len(joined.parts) // _SPLIT)
+        for start in range(0, len(joined.parts), step):
+            self._add_all(joined.parts[start : start + step])
+
+    def _on_advance(self, size: int) -> None:
+        if not self._is_trial:
+            self._advance(size)
+
+    def _open(self, file: Input) -> list[Source]:
+        sources = open_sources(file, self._read_options, self._stack)
+        for source in sources:
+            earlier = self._conventions.get(header_of(source, self._options), ())
+            source.conventions = source.conventions or earlier
+        return sources
+
+    def _fail(self, file: Input, error: DataError) -> None:
+        self._errors.append(error)
+        named, _ = original_of(file, vars(error).get("line") or 1)
+        for part in parts_of(file):
+            reason = str(error) if part is named else f"{part.name}: the same as for {named.name}"
+            self.failed.append(FailedFile(part.path, reason))
+
+    def _raise_first_error(self) -> None:
+        if len(self._errors) > 1:
+            self._errors[0].add_note(f"None of the {len(self._errors):,} files could be read.")
+        if self._errors:
+            raise self._errors[0]
+        raise (
+            self.empty[0].error("the file is empty")
+            if self.empty
+            else DataError("there is no file to import")
+        )
+
+    def _plan(self) -> Reading:
+        """A doubt that needs an option stops a single import, but must not hold up a folder for ever."""
+        while True:
+            if not (self._surveys or self._options.incremental):
+                self._raise_first_error()
+            try:
+                return Reading(self._surveys, self._options, self._facts, self._workers)
+            except DataError as error:
+                culprit = getattr(error, "input", None)
+                its = [survey for survey in self._surveys if survey.source.input is culprit]
+                if not its or (any(survey.rows for survey in its) and not self._options.incremental):
+                    raise
+                self._surveys = [survey for survey in self._surveys if survey not in its]
+                self._fail(its[0].source.input, error)
+
+    def is_delimited_text(self) -> bool:
+        return all(isinstance(survey.source, DelimitedSource) for survey in self._surveys)
+
+    def last_pieces(self) -> dict[Path, int]:
+        """For each file with pieces, how many pieces of the import are done when it is."""
+        done = 0
+        last: dict[Path, int] = {}
+        for survey in self._surveys:
+            done += len(survey.piece_ends)
+            last |= dict.fromkeys((part.path for part in parts_of(survey.source.input)), done)
+        return last
+
+
+def header_of(source: Source, options: Options) -> str:
+    """Files with the same one follow each other's order of dates and decimal mark."""
+    return source.separator.join(options.rename.get(name, name) for name in source.names)
