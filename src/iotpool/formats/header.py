@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 
 from iotpool._core.text.parse_number import MISSING_WORDS
+from iotpool.data.time_column import time_name_rank
 from iotpool.formats.source import REJECT_COLUMNS, Line, LineKind, ReadOptions, Source, csv_line
-from iotpool.formats.time_columns import time_name_rank
 
 SAMPLE_ROWS = 500
 NO_HEADER = (
@@ -187,10 +187,12 @@ class SourceWithHeader(Source):
             return LineKind.DATA
         if is_comment:
             return LineKind.COMMENT
-        # Where rows begin with a digit, so does what is left of one whose end is torn off.
-        digit_first = any(row[0][:1].isdigit() for row in self.header.examples[:1])
+        # What is left of a row whose end is torn off still begins like one.
+        starts = {row[0][:3] for row in self.header.examples}
+        if not all(start[:1].isdigit() for start in starts):
+            return LineKind.DATA if " " not in text or cells[0][:3] in starts else LineKind.WORDS
         is_sentence = " " in cells[0] and not cells[0][0].isdigit() and len(words) < len(self.names)
-        return LineKind.PROSE if digit_first and is_sentence else LineKind.WORDS
+        return LineKind.PROSE if is_sentence else LineKind.WORDS
 
 
 def find_header(

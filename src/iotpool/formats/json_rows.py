@@ -28,8 +28,7 @@ from iotpool.formats.source import (
     Source,
     Typed,
 )
-from iotpool.formats.time_columns import time_name_rank
-from iotpool.formats.values import flattened
+from iotpool.formats.values import distinct_keys, rows_in
 
 _PIECE_BYTES = 4 << 20
 _SAMPLE_BYTES = 16 << 10
@@ -59,7 +58,7 @@ class JsonSource(Source):
     rejects_suffix = ".jsonl"
 
     def __init__(self, file: Input, options: ReadOptions) -> None:
-        self.input, self._encoding, self._time_names = file, options.encoding, options.time
+        self.input, self._encoding, self.time_names = file, options.encoding, options.time
         self._is_document = self._starts_as_document()
         self.appendable = not self._is_document and file.is_plain()
         pieces = (
@@ -153,26 +152,6 @@ class JsonSource(Source):
             yield Line(line, text[start:end])
             line, place = line + text.count("\n", start, end), end
 
-    def rows_in(self, value: _Row) -> list[_Row]:
-        """An object as one row, or as one for each reading if it lists readings that have their own times."""
-        lists = list(_lists_of_objects(value))
-        outer = max(map(self._time_rank, value), default=0) if lists else 0
-        batches = [each for each in lists if max(map(self._time_rank, each[0]), default=0) >= max(outer, 1)]
-        if not batches:
-            return [_flat(value)]
-        readings = [reading for batch in batches for reading in batch]
-        for batch in batches:
-            batch.clear()
-        shared = _flat(value)
-        rows = [row for reading in readings for row in self.rows_in(reading)]
-        # A reading's own key keeps its name, as the first of two columns with one name does.
-        return [
-            {f"{key}_2" if key in row else key: cell for key, cell in shared.items()} | row for row in rows
-        ]
-
-    def _time_rank(self, key: str) -> int:
-        return int(key in self._time_names) if self._time_names else time_name_rank(key)
-
 
 class _JsonPiece(Piece):
     """Some lines of JSON Lines as ``text``, or some ``objects`` of a document."""
@@ -242,7 +221,7 @@ class _JsonPiece(Piece):
         for line in self._objects or lines:
             value: _Row | list[_Row] | str = _decode(line.text) if line.text.strip() else []
             try:
-                yield line, self._source.rows_in(value) if isinstance(value, dict) else value
+                yield line, rows_in(value, self._source.time_names) if isinstance(value, dict) else value
             except (ValueError, RecursionError) as error:
                 yield line, f"the object cannot be made a row ({error})"
 
@@ -291,16 +270,8 @@ def _may_be_rounded(cells: Any) -> bool:
     return bool(cells.type == pa.float64() and (compute().max(compute().abs(cells)).as_py() or 0) >= 2**53)
 
 
-def _distinct_keys(pairs: Iterable[tuple[str, Any]]) -> _Row:
-    pairs = list(pairs)
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        raise ValueError("a key is repeated")
-    return row
-
-
 _DECODER = json.JSONDecoder(
-    parse_int=Typed, parse_float=Typed, parse_constant=Typed, object_pairs_hook=_distinct_keys
+    parse_int=Typed, parse_float=Typed, parse_constant=Typed, object_pairs_hook=distinct_keys
 )
 _FIND_END = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len)
 
@@ -323,17 +294,3 @@ def _decode(text: str) -> _Row | str:
 def _encode(row: _Row) -> str:
     cells = (cell if type(cell) is Typed else json.dumps(cell, ensure_ascii=False) for cell in row.values())
     return "{" + ", ".join(f"{json.dumps(key)}: {cell}" for key, cell in zip(row, cells, strict=True)) + "}"
-
-
-def _flat(value: _Row) -> _Row:
-    if not any(isinstance(cell, dict | list) for cell in value.values()):
-        return value
-    return _distinct_keys(islice(flattened(value), MAX_COLUMNS + 1))
-
-
-def _lists_of_objects(value: _Row) -> Iterator[list[_Row]]:
-    for inner in value.values():
-        if isinstance(inner, dict):
-            yield from _lists_of_objects(inner)
-        elif isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
-            yield inner

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from iotpool._core.columns.column import Column
 from iotpool._core.text.parse_time import Form, Order, scan
 from iotpool.data.time import PER_SECOND, TimeConverter, parse_zone
+from iotpool.data.time_column import Sample
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.formats.arrays import (
@@ -263,6 +264,33 @@ def named_zone(name: str, zone: tzinfo, year: int) -> str | None:
 def unit_by_size(number: int) -> str | None:
     """The one unit in which a count since 1970 is a date from 2000 to 2100, if there is one."""
     return next((unit for unit, count in PER_SECOND.items() if number // count in _THIS_CENTURY), None)
+
+
+def sample_of(cells: Array) -> Sample:
+    """What some cells look like as times."""
+    if pa.types.is_nested(cells.type) or cells.type in (pa.binary(), pa.large_binary()):
+        return Sample(Form.UNREADABLE)
+    times = TimeCells.scan(cells)
+    counts = np.bincount(times.forms, minlength=len(Form))
+    counts[Form.BLANK] = counts[Form.UNREADABLE] = 0
+    form = (
+        Form(int(counts.argmax())) if counts.sum() * 2 >= len(cells) - cells.null_count else Form.UNREADABLE
+    )
+    seconds = times.seconds[times.forms == int(form)]
+    if form == Form.LOCAL and not (seconds % _DAY).any():
+        form = Form.DATE
+    numbers = times.seconds[times.is_number()].tolist() if form in (Form.INTEGER, Form.FRACTION) else []
+    is_epoch = (
+        bool(numbers)
+        and numbers == sorted(numbers)
+        and any(
+            10**9 * count <= numbers[0] <= numbers[-1] < 22 * 10**8 * count for count in PER_SECOND.values()
+        )
+    )
+    # Spelling a typed cell would load pandas.
+    texts = cells.to_pylist() if cells.type == pa.string() else seconds.tolist()
+    first = "00:00" if pa.types.is_timestamp(cells.type) else str(next(filter(None, texts), ""))
+    return Sample(form, first, is_epoch, len(set(texts)) < len(texts))
 
 
 def joined(columns: Sequence[Array], *, counts_hours: bool = False) -> Array:

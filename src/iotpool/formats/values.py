@@ -1,6 +1,7 @@
-"""The rules for loose values and times, as messages bring them. They agree with those for files."""
+"""The rules for values, times and JSON objects that files and messages share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import pyarrow as pa
 from iotpool._core.text.parse_number import Kind
 from iotpool._core.text.parse_time import Form
 from iotpool.data.time import TimeConverter
+from iotpool.data.time_column import time_name_rank
 from iotpool.formats.cells import Cells, NullWords
+from iotpool.formats.source import MAX_COLUMNS
 from iotpool.formats.times import TIME_FAULTS, Ticks, TimeCells, unit_by_size
 
 Value = bool | int | float | str | None
@@ -71,3 +74,43 @@ def flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         return
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         yield from flattened(inner, f"{name}.{key}" if name else str(key))
+
+
+def rows_in(value: dict[str, Any], time_names: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """A JSON object as one flat row, or as one for each reading if it lists readings with their own times.
+
+    Such lists are emptied. Raises `ValueError` if two leaves would have one name.
+    """
+    if not any(isinstance(inner, dict | list) for inner in value.values()):
+        return [value]
+
+    def rank(keys: Iterable[str]) -> int:
+        return max((key in time_names if time_names else time_name_rank(key) for key in keys), default=0)
+
+    readings = []
+    for objects in _lists_of_objects(value):
+        if rank(objects[0]) >= max(rank(value), 1):
+            readings += objects
+            objects.clear()
+    shared = distinct_keys(islice(flattened(value), MAX_COLUMNS + 1))
+    rows = [row for reading in readings for row in rows_in(reading, time_names)]
+    # A reading's own key keeps its name, as the first of two columns with one name does.
+    return [{f"{key}_2" if key in row else key: shared[key] for key in shared} | row for row in rows] or [
+        shared
+    ]
+
+
+def distinct_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    pairs = list(pairs)
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError("a key is repeated")
+    return row
+
+
+def _lists_of_objects(value: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
+    for inner in value.values():
+        if isinstance(inner, dict):
+            yield from _lists_of_objects(inner)
+        elif isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
+            yield inner

@@ -13,11 +13,11 @@ from iotpool.data.columns import to_column
 from iotpool.data.names import column_name, column_names, join_path
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
+from iotpool.data.time_column import time_name_rank
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
 from iotpool.formats.cells import Notation
 from iotpool.formats.source import UNNAMED, Source
-from iotpool.formats.time_columns import time_name_rank
 from iotpool.importer import column_types
 from iotpool.importer.column_types import MARK_NAMES, NUMBER_TYPES, TypeVotes
 from iotpool.importer.mixed_devices import mixed_devices
@@ -98,7 +98,8 @@ class Plan:
         self._units: dict[_Series, str] = {}
         alike: dict[tuple[object, ...], dict[int, Survey]] = defaultdict(dict)
         for place, survey in enumerate(surveys):
-            alike[survey.source.separator, tuple(survey.source.names)][place] = survey
+            headings = (options.rename.get(name, name) for name in survey.source.names)
+            alike[survey.source.separator, *headings][place] = survey
         with_rows = {id(survey.source.input) for survey in surveys if survey.scanner is not None}
         for group in alike.values():
             for survey in group.values():

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from iotpool.data.names import join_path, split_path, table_name, tree_node
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
+from iotpool.data.time_column import text_candidates
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.formats.delimited import TYPED_NAME
 from iotpool.formats.source import REJECT_COLUMNS, UNNAMED, Block, Source
-from iotpool.formats.time_columns import time_candidates
+from iotpool.formats.times import sample_of
 from iotpool.importer.options import Options
 
 ROW_NUMBERS = "row-numbers"
@@ -222,7 +223,9 @@ class Roles:
         free = {self.renamed(name): name for name in self._free() if name in sample.columns}
         if self._source.iotdb and (first := next(iter(free), "")).lower() == "time":
             return (free[first],)
-        choices = time_candidates({new: sample.columns[old] for new, old in free.items()})
+        choices = text_candidates(
+            list(free), lambda name: sample_of(sample.columns[free[name]][:_SAMPLE_ROWS])
+        )
         choices = [tuple(map(free.__getitem__, choice)) for choice in choices]
         if not choices:
             raise error(self._why_no_time(list(free.values())))

@@ -12,10 +12,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from iotpool._core.text.parse_time import Form
+from iotpool.data.time_column import HOUR_NAME
 from iotpool.formats.arrays import Array, Rows, as_text, distinct, to_arrow, to_numpy, without
 from iotpool.formats.cells import Cells, NullWords
 from iotpool.formats.source import Block, Fault, Piece, Source
-from iotpool.formats.time_columns import HOUR_NAME
 from iotpool.formats.times import TIME_FAULTS, TimeCells, joined
 from iotpool.importer.roles import Roles
 

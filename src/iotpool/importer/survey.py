@@ -150,7 +150,11 @@ class Survey:
         one_order = np.bitwise_and.reduce([Order.ANY, *times.orders]) != 0
         one_unit = len({len(str(each.middle)) for each in times.numbers}) < 2
         one_unit = one_unit and not any(each.has_others for each in times.numbers)
-        one_mark = not (kinds[_POINTS].any() and kinds[_COMMAS].any())
+        commas = kinds[_COMMAS].any()
+        points = kinds[_POINTS].any() or (self.source.prefers_point and not commas)
+        # 1.234 and 1,234 are read by what stands near them, unless their mark is the proven decimal mark.
+        is_open = (kinds[Kind.POINT_OR_GROUP] and not points) or (kinds[Kind.COMMA_OR_GROUP] and not commas)
+        one_mark = not (points and commas) and not is_open
         return bool(self.lines.is_regular and one_order and one_unit and one_mark)
 
     def line_of(self, example: Example) -> int:
@@ -244,7 +248,11 @@ class Survey:
             )
         if evidence.first is None and len(scan.rows):
             evidence.first = example(scan.rows[0])
-            texts = (name for name in scan.values if name not in block.sparse)
+            texts = (
+                name
+                for name, cells in scan.values.items()
+                if isinstance(cells, Cells) and name not in block.sparse
+            )
             evidence.first_cells = {name: str(block.columns[name][scan.rows[0]]) for name in texts}
         if times.text is not None and len(open_rows := np.flatnonzero(times.orders != int(Order.ANY))):
             evidence.open_dates += [times.text[row].as_py() for row in open_rows[[0, -1]]]
