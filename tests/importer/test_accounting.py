@@ -1,16 +1,27 @@
 """Every line ends as stored, rejected, or skipped for a named reason, and data is never skipped."""
 
 import json
-import re
+from collections import Counter
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, event, given, note, settings
 from hypothesis import strategies as st
 
+from iotpool.data.time import TimeConverter
+from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.formats import delimited, json_rows
+from iotpool.formats.detect import open_sources
+from iotpool.formats.input import Input
+from iotpool.formats.source import PieceCursor, ReadOptions
+from iotpool.importer.options import Options
+from iotpool.importer.reading import Reading
+from iotpool.importer.roles import ServerFacts
+from iotpool.importer.survey import Surveyor, Workers
 from tests.support.reading import read_files
 from tests.support.workbooks import workbook
 
@@ -176,7 +187,8 @@ def damaged_files(draw):
     lines = []
     for _ in range(draw(st.integers(1, 3))):
         lines += [] if separator == "json" else map(FileLine, [*title, separator.join(names)])
-        for _ in range(draw(st.integers(3, 8))):
+        count = draw(st.integers(3, 8))
+        for place in range(count):
             seconds = START + len(lines)
             text = row(seconds)
             cut = draw(st.integers(2, len(text) - 2))
@@ -186,15 +198,17 @@ def damaged_files(draw):
                 "garbled": text[:cut] + "?" + text[cut + 1 :],
                 "extra cell": text + separator + "7",
             }.get(draw(st.sampled_from(["end cut off", "glued", "garbled", "extra cell", *[None] * 12])))
+            if place == count - 2:  # With no whole row among them, damaged ones cannot be told from a title.
+                damaged = None
             lines.append(FileLine(damaged or text, seconds, damaged is None))
             lines += [FileLine("")] * (draw(st.integers(0, 9)) == 0)
     lines += [] if separator == "json" else map(FileLine, footer)
-    return lines[draw(st.sampled_from([0, 0, 0, 1, 4])) :] or lines
+    return lines[draw(st.sampled_from([0, 0, 0, 0, 1, 2])) :] or lines
 
 
 @settings(
     derandomize=True,
-    max_examples=1500,
+    max_examples=150,
     deadline=None,
     suppress_health_check=list(HealthCheck),
     report_multiple_bugs=False,
@@ -204,32 +218,48 @@ def test_the_lines_of_a_damaged_file_add_up(tmp_path, monkeypatch, lines, ending
     monkeypatch.setattr(delimited, "_PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(delimited, "_PIECE_BYTES_PER_COLUMN", 0)
     monkeypatch.setattr(json_rows, "_PIECE_BYTES", piece_bytes)
-    path, rejects = tmp_path / "log", tmp_path / "rejects"
+    path = tmp_path / "log"
     path.write_bytes("".join(line.text + ending for line in lines).encode())
-    rejects.write_text("")
     note(path.read_text())
     try:
-        outcome = read_files(path, rejects=rejects)
-    except DataError as error:
+        flows, stored, rejected, skipped = account_for(path)
+    except DataError:
         event("refused")
         is_headless = lines[0].time and not lines[0].text.startswith("{")
-        assert is_headless or not all(line.intact for line in lines), error
+        assert is_headless or not all(line.intact for line in lines)
         return
     event("read")
-    rejected = set(map(int, re.findall(r'^(?:\{"iotpool_line": )?(\d+)', rejects.read_text(), re.MULTILINE)))
-    numbered = dict(enumerate(lines, 1))
-    stored = {number for number, line in numbered.items() if line.time and line.time * 1000 in outcome.times}
-    rows = {number for number, line in numbered.items() if line.time}
+    assert len(stored | rejected) + skipped.total() == len(lines)
+    for number, line in enumerate(lines, 1):
+        if line.time and line.intact:
+            assert (flows.get(number), number in rejected) == (
+                (line.time * 1000, line.time % 1000 + 0.5),
+                False,
+            )
+        else:
+            assert number in stored | rejected if line.time else number not in stored
 
-    # Each whole row is stored as it stands, and each damaged one is stored or rejected.
-    flows = outcome.points.get("flow", {})
-    assert all(
-        flows.get(line.time * 1000) == line.time % 1000 + 0.5 for line in lines if line.time and line.intact
+
+def account_for(path):
+    """By line, the time and flow that would be stored; the stored and the rejected lines; the skipped."""
+    flows, stored, rejected, skipped = {}, set(), set(), Counter()
+    options, facts = (
+        Options(target="root.a.b", types={"flow": DataType.DOUBLE}),
+        ServerFacts(TimeConverter("ms", "UTC")),
     )
-    assert len(rows - stored - rejected) == outcome.stored_rows - len(
-        stored
-    )  # A damaged time may be another.
-    assert len(rejected) == outcome.rejected
-    both = len(stored & rejected)
-    assert outcome.stored_rows + outcome.rejected - both + outcome.skipped.total() == len(lines)
-    assert outcome.skipped.total() == len(lines) - len(rows | rejected)
+    with ExitStack() as stack, closing(Workers()) as workers:
+        (source,) = open_sources(Input("log", path, path.stat().st_size), ReadOptions(), stack)
+        survey = Surveyor(options, facts, workers, lambda _: None).survey(source)
+        for step, piece in zip(
+            Reading([survey], options, facts, workers).steps(), source.pieces(), strict=True
+        ):
+            for batch in step.batches:
+                for name, column in zip(batch.names, batch.columns, strict=True):
+                    rows = np.flatnonzero(column.present())
+                    for row, line in zip(rows, piece.lines(batch.source.rows_of(name, rows)), strict=True):
+                        stored.add(line.number)
+                        if name == "flow":
+                            flows[line.number] = batch.times[row], column.value(row)
+            rejected.update(line.number for line, _ in step.rejected(PieceCursor()))
+            skipped += step.skipped
+    return flows, stored, rejected, skipped

@@ -162,7 +162,8 @@ class DelimitedSource(SourceWithHeader):
         self._null_values, self.quotes_every_cell = self._quoting(split)
         # Whether the file could be in either dialect, and the evidence that reading it gathers.
         time_first = re.match(_TIME_FIRST, split.text) is not None and '"' not in self._header_line
-        self._dialect_is_open = options.dialect is None and time_first
+        quotes_time = any(line.text.startswith('"') for line in split.lines[header.body :])
+        self._dialect_is_open = options.dialect is None and time_first and not quotes_time
         self.trusts_quotes = options.dialect is not None
         self._misquoted = self._bare_words = False
         self._escapes: set[bytes] = set()

@@ -89,8 +89,10 @@ class Header:
 
     def is_like_data(self, row: Row) -> bool:
         """Whether a row has a time where the data has it, and mostly numbers or words where the data does."""
-        if not self.examples or self.anchor >= len(row):
+        if self.anchor >= len(row):
             return False
+        if not self.examples:
+            return _shape(row[self.anchor]) is not None and row[0][:1].isdigit()
         usual = self.examples[0]
         shape = _shape(usual[self.anchor])
         if _shape(row[self.anchor]) is not shape or (shape is _NUMBER and len(row) != len(usual)):

@@ -28,13 +28,11 @@ from iotpool.formats.source import (
     Source,
     Typed,
 )
-from iotpool.formats.values import distinct_keys, rows_in
+from iotpool.formats.values import MAX_VALUES, distinct_keys, rows_in
 
 _PIECE_BYTES = 4 << 20
 _SAMPLE_BYTES = 16 << 10
 _SAMPLE_LINES = 64
-# An object is decoded whole, which takes about 150 bytes for each value.
-_MAX_VALUES = 2_000_000
 # A column leaves out its empty cells if it has a value in fewer than one of so many rows.
 _SPARSE = 8
 _DECORATION = re.compile(r"\s*(```\w*|[][]|\[\s*\])\s*$")
@@ -280,8 +278,8 @@ def _decode(text: str) -> _Row | str:
     """A line's object, with numbers as they are spelled, or what is wrong with the line."""
     if not text.lstrip().startswith("{"):
         return "the line is not a JSON object"
-    if len(text) > _MAX_VALUES and text.count(",") > _MAX_VALUES:
-        return f"the object has more values than the limit of {_MAX_VALUES:,}"
+    if len(text) > MAX_VALUES and text.count(",") > MAX_VALUES:
+        return f"the object has more values than the limit of {MAX_VALUES:,}"
     try:
         value: _Row = _DECODER.decode(text.rstrip().removesuffix(","))
         if "\\u" in text:

@@ -17,6 +17,10 @@ from iotpool.formats.times import TIME_FAULTS, Ticks, TimeCells, unit_by_size
 
 Value = bool | int | float | str | None
 
+#: Of one JSON object. It is decoded whole, which takes about 150 bytes for each.
+MAX_VALUES = 2_000_000
+
+_MAX_NESTED_NAME = 1000
 _FRACTIONS = (Kind.UNMARKED, Kind.POINT, Kind.POINT_OR_GROUP)
 
 
@@ -72,6 +76,8 @@ def flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(value, dict | list):
         yield name, value
         return
+    if len(name) > _MAX_NESTED_NAME:  # Every leaf would repeat it.
+        raise ValueError(f"the name of a nested key is longer than {_MAX_NESTED_NAME:,} characters")
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         yield from flattened(inner, f"{name}.{key}" if name else str(key))
 
@@ -79,7 +85,7 @@ def flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 def rows_in(value: dict[str, Any], time_names: Sequence[str] = ()) -> list[dict[str, Any]]:
     """A JSON object as one flat row, or as one for each reading if it lists readings with their own times.
 
-    Such lists are emptied. Raises `ValueError` if two leaves would have one name.
+    Such lists are emptied. Raises `ValueError` if two leaves would have one name, or past a limit.
     """
     if not any(isinstance(inner, dict | list) for inner in value.values()):
         return [value]
@@ -94,6 +100,8 @@ def rows_in(value: dict[str, Any], time_names: Sequence[str] = ()) -> list[dict[
             objects.clear()
     shared = distinct_keys(islice(flattened(value), MAX_COLUMNS + 1))
     rows = [row for reading in readings for row in rows_in(reading, time_names)]
+    if len(shared) * len(rows) > MAX_VALUES:
+        raise ValueError(f"its readings would repeat more than {MAX_VALUES:,} values")
     # A reading's own key keeps its name, as the first of two columns with one name does.
     return [{f"{key}_2" if key in row else key: shared[key] for key in shared} | row for row in rows] or [
         shared

@@ -313,7 +313,7 @@ class Surveyor:
         self._room = room
         second = self._read(other, lambda _: None)
         # A tie means that no line misfits either way, and only an export's escapes led here.
-        if sum(second.malformed) < sum(survey.malformed) or not any(survey.malformed + second.malformed):
+        if second.lines.rejected < survey.lines.rejected or not any(survey.malformed + second.malformed):
             return second
         self._room = room
         return survey
