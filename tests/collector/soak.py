@@ -38,6 +38,7 @@ def test_memory_is_flat(iotdb_server, broker, device, tmp_path):
         for second in range(seconds):
             if second == outage.start:
                 proxy.refuse()
+                proxy.cut()
             if second == outage.stop:
                 proxy.accept()
             for number in range(second * RATE, (second + 1) * RATE):
