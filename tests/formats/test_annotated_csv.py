@@ -82,7 +82,8 @@ def test_a_pivoted_result_takes_its_tags_from_the_group(load, tree_pool, device)
 
 def test_a_file_made_for_influx_write(load, tree_pool, device):
     text = (
-        "#constant measurement,kiln\n#constant tag,hall,n\n#datatype tag,field,field,ignored,dateTime:number\n"
+        "#constant measurement,kiln\n#constant tag,hall,n\n"
+        "#datatype tag,field,field,ignored,dateTime:number\n"
         f"zone,temp,count,note,time\na,1,2i,x,{NOON * 10**6}\n"
     )
     assert load(text, "--to", device).counts == (1, 2, 0)

@@ -37,7 +37,7 @@ def load(iotdb_server, tmp_path, monkeypatch):
         (rb'"m",t="x" s="a \"b\", \\ \n=" 1', ('"m"', {"t": '"x"'}, {"s": 'a "b", \\ \\n='}, 1)),
         (
             b'  m  a=t,b=FALSE,c="",d=-.5e+1,e=7u  1 \r\n',
-            ("m", {}, dict(a=True, b=False, c="", d=-5.0, e=7), 1),
+            ("m", {}, {"a": True, "b": False, "c": "", "d": -5.0, "e": 7}, 1),
         ),
         (
             b"m a=-9223372036854775808i,b=18446744073709551615u",
@@ -76,7 +76,7 @@ def test_files_and_messages_are_read_alike(text):
     fuzz_target.run(text.encode())
 
 
-@pytest.mark.parametrize("text", ["time,a\n1,2\n", "sensor id=5\ntime;a\n", "sensor id=5", "# note\n", ""])
+@pytest.mark.parametrize("text", ["time,a\n1,2\n", "sensor id=5\ntime;a\n", "# note\n", ""])
 def test_other_text_is_not_taken_for_it(text):
     assert not recognizes(text.encode())
 

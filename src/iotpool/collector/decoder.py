@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iotpool.collector.devices import Device, Devices, Tags
+from iotpool.collector.devices import Device, Devices, Tags, check_length
 from iotpool.collector.options import ARRIVAL, FIELD, Limits, Subscription
 from iotpool.collector.payloads import TimeReader, read_json, read_text
 from iotpool.data.accumulate import RowAccumulator
@@ -107,27 +107,29 @@ class Decoder:
         self._routes = lru_cache(_CACHED_TOPICS)(self._find_routes)
 
     def decode(self, topic: str, payload: bytes, retained: bool) -> None:
-        routes = self._routes(topic)
-        if not routes:
-            self.on_reject(Reject(topic, "the topic fits no --topic pattern", payload))
-        elif len(payload) > self.limits.message_bytes:
-            reason = (
-                f"the payload has {len(payload):,} bytes, and the limit is {self.limits.message_bytes:,};"
-                " raise --max-message-size"
-            )
-            self.on_reject(Reject(topic, reason, payload))
-        else:
-            for route in routes:
-                try:
-                    route.reader.read(route, payload, retained)
-                except DataError as error:
-                    self.on_reject(Reject(topic, str(error), payload))
-                except UnicodeError:
-                    self.on_reject(Reject(topic, "the payload is not valid UTF-8 text", payload))
+        try:
+            routes = self._routes(topic)
+            if len(payload) > self.limits.message_bytes:
+                raise DataError(
+                    f"the payload has {len(payload):,} bytes, and the limit is {self.limits.message_bytes:,};"
+                    " raise --max-message-size"
+                )
+        except DataError as error:
+            self.on_reject(Reject(topic, str(error), payload))
+            return
+        for route in routes:
+            try:
+                route.reader.read(route, payload, retained)
+            except ValueError as error:
+                self.on_reject(Reject(topic, _reason(error), payload))
 
     def _find_routes(self, topic: str) -> list[_Route]:
+        check_length("the topic", topic)
         matches = ((reader, reader.pattern.match(topic)) for reader in self._readers)
-        return [_Route(reader, topic, captured) for reader, captured in matches if captured is not None]
+        routes = [_Route(reader, topic, captured) for reader, captured in matches if captured is not None]
+        if not routes:
+            raise DataError("the topic fits no --topic pattern")
+        return routes
 
 
 class _Reader:
@@ -170,8 +172,8 @@ class _Reader:
                 if type(item) is not dict:
                     raise DataError("this item of the list is not an object")
                 self._add_object(route, item, retained)
-            except (DataError, UnicodeError) as error:
-                self._decoder.on_reject(Reject(route.topic, str(error), json.dumps(original).encode()))
+            except ValueError as error:
+                self._decoder.on_reject(Reject(route.topic, _reason(error), json.dumps(original).encode()))
 
     def _read_lines(self, route: _Route, payload: bytes, retained: bool) -> bool:
         """False if the format is not known and this is not line protocol."""
@@ -265,6 +267,9 @@ class _Reader:
 
     def _find_layout(self, keys: tuple[str, ...]) -> _Layout:
         subscription, names = self.subscription, self._new_names(keys)
+        # Twice the limit leaves room for the time and the tags, and keeps the cache of layouts small.
+        if len(names) - names.count(None) > 2 * self._decoder.limits.fields + 100:
+            raise DataError(f"the message has {len(keys):,} values for one row; raise --max-fields")
         present = {name.lower(): name for name in names if name is not None}
         present |= {name: name for name in names if name is not None}
 
@@ -388,6 +393,10 @@ class _BareText(str):
 
 class _MarkedText(str):
     """A string of line protocol, which is text whatever it looks like."""
+
+
+def _reason(error: ValueError) -> str:
+    return "the payload is not valid UTF-8 text" if isinstance(error, UnicodeError) else str(error)
 
 
 def _renamed(members: dict[str, Any], names: Sequence[str | None]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from iotpool.errors import DataError, Error
 
 log = logging.getLogger("iotpool.collector")
 
+_LONGEST_NAME = 1000
 _LOOKUP_PATIENCE = 1.0
 _LOOKUP_PAUSE = 30.0
 
@@ -65,6 +66,7 @@ class Devices:
             target, labels = tag_path(device_path(target), tags, tags.values()), {}
         key = self._key(target, labels)
         if key not in self._devices:
+            check_length("the device's name", target + "".join(filter(None, [*labels, *labels.values()])))
             if len(self._devices) >= self._limits.devices:
                 raise _beyond("devices", self._limits.devices, "does a topic or a tag hold a time or an id?")
             self._devices[key] = Device(target, labels or None)
@@ -82,6 +84,7 @@ class Devices:
 
     def add_field(self, device: Device, name: str, topic: str) -> None:
         """Raises `DataError` if the field cannot have this name, or is one too many."""
+        check_length("the field's name", name)
         column = column_name(name, table=self.table)
         columns = self._columns.setdefault(device.target, set()) if self.table else device.topics
         if column not in columns and len(columns) >= self._limits.fields:
@@ -132,6 +135,12 @@ class Devices:
         found = answer.result(_LOOKUP_PATIENCE)
         self._next_lookup = 0.0
         return None if found is None else DataType(found)
+
+
+def check_length(what: str, name: str) -> None:
+    """Names are remembered, so their length is limited as well as their number."""
+    if len(name) > _LONGEST_NAME:
+        raise DataError(f"{what} is longer than the limit of {_LONGEST_NAME:,} characters")
 
 
 def _beyond(what: str, limit: int, question: str) -> DataError:

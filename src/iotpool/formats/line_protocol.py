@@ -66,10 +66,11 @@ def open_sources(file: Input, options: ReadOptions, stack: ExitStack) -> list[So
 
 
 def _lots(file: Input, options: ReadOptions) -> Iterator[Points | OtherLines]:
-    first_line, rest = 1, b""
+    skip, earlier_lines = file.before_offset(options.encoding) if file.is_plain() else (0, 0)
+    first_line, rest = earlier_lines + 1, b""
     contexts: dict[bytes, bytes] = {}
     for more, _ in chain(file.text(LOT_BYTES, options.encoding), [(b"", 0)]):
-        text = rest + more
+        text, skip = rest + more[skip:], max(skip - len(more), 0)
         groups, packed_records, used, line_count = read_columns(text, not more)
         records = np.frombuffer(packed_records, np.int32).reshape(-1, 4)
         for _, start, end, line in records[records[:, 0] == Verdict.COMMENT].tolist():

@@ -149,7 +149,7 @@ class MeasurementSource(Source):
                 for name, rows, array in lot.fields:
                     counts[lot.measurement][name][array.type] += len(rows)
             total = spill.tell()
-        if not sources and first_fault:
+        if not sources and first_fault and not file.offset:
             raise file.error(f"no line holds a point: {first_fault[1]}", first_fault[0].number)
         tables = list(sources.values()) or [cls(file, path, None, ())]
         tables[0]._other_lines = other_lines
