@@ -11,7 +11,7 @@ INSTALL := pip install --quiet --disable-pip-version-check
 .PHONY: demo test test-slow chaos soak test-oldest sanitize fuzz lint format bench bench-tiny report clean java mosquitto clang
 .NOTPARALLEL:
 
-demo: .venv/base.done .venv/core.done java
+demo: .venv/base.done .venv/core.done java mosquitto
 	@.venv/bin/python examples/demo.py
 
 test: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
@@ -40,8 +40,8 @@ fuzz: .venv/dev.done clang
 chaos: .venv/dev.done .venv/core.done .venv/jars.done java
 	$(RUN) pytest -s tests/chaos/full_run.py $(ARGS)
 
-soak: .venv/dev.done .venv/core.done .venv/jars.done java
-	$(RUN) pytest -s tests/chaos/soak.py $(ARGS)
+soak: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
+	$(RUN) pytest -s tests/chaos/soak.py tests/collector/soak.py $(ARGS)
 
 lint: .venv/dev.done
 	$(RUN) ruff check
@@ -75,7 +75,7 @@ java mosquitto clang:
 	@PYTHON="$(PYTHON)" scripts/require.sh python compiler
 	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	@echo "Installing iotpool into .venv and compiling its core. This takes a few minutes, once."
-	@$(RUN) $(INSTALL) --editable ".[server]" "Cython>=3.1" "setuptools>=77"
+	@$(RUN) $(INSTALL) --editable ".[server,collect]" "Cython>=3.1" "setuptools>=77"
 	@touch $@ .venv/core.done
 
 # By its name, pip finds the installed project and does not compile it again.

@@ -1,14 +1,18 @@
-"""Imports a week of a pumping network's SCADA export into a local IoTDB, and queries it.
+"""Imports a week of a pumping network's SCADA export into a local IoTDB, then collects a live MQTT feed.
 
 python examples/demo.py             starts a throw-away server
 python examples/demo.py HOST:PORT   uses that one, and its database "plant"
 """
 
+import json
 import shlex
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +20,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from iotpool.local import LocalServer
+from iotpool.mqtt import MqttPool
 
+COMMAND = [sys.executable, "-m", "iotpool"]
 STATIONS = ["Harbour", "Hillside", "Old Mill", "Riverbank"]
 PUMPS_A_STATION = 6
 MINUTES = 7 * 24 * 60
@@ -30,6 +36,10 @@ QUERY = """\
 SELECT station, count(*) AS readings, round(avg(flow), 1) AS mean_flow,
        round(sum(power) / 60) AS kwh, max("bearing temp") AS hottest
 FROM pumps GROUP BY station ORDER BY station"""
+LIVE_SECONDS = 3
+LIVE_QUERY = """\
+SELECT station, count(*) AS readings, max(time) AS latest, count("vibration.rms") AS with_new_sensor
+FROM pumps WHERE time > now() - 1m GROUP BY station ORDER BY station"""
 
 
 def write_export(path):
@@ -67,7 +77,55 @@ def write_export(path):
 
 def iotpool(*arguments, folder):
     print(f"\n$ iotpool {shlex.join(arguments)}\n", flush=True)
-    subprocess.run([sys.executable, "-m", "iotpool", *arguments], cwd=folder, check=True)
+    subprocess.run([*COMMAND, *arguments], cwd=folder, check=True)
+
+
+@contextmanager
+def running(*command, **options):
+    """Runs a program for as long as the block does, and then asks it to stop."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def publish_readings(broker):
+    """Each pump reports ten times a second, and half way through gets a new sensor."""
+    with MqttPool(broker) as publisher:
+        for step in range(10 * LIVE_SECONDS):
+            for pump in range(len(STATIONS) * PUMPS_A_STATION):
+                topic = f"water/{STATIONS[pump // PUMPS_A_STATION]}/{pump + 1:03}"
+                reading = {"flow": 140 + pump + step / 4, "pressure": "n/a" if step % 7 == 6 else 4}
+                if step >= 5 * LIVE_SECONDS:
+                    reading["vibration"] = {"rms": 1.5 + pump / 8}
+                publisher.publish(topic, json.dumps(reading))
+            if step % 10 == 9:
+                print(f"  published on {topic}: {json.dumps(reading)}", flush=True)
+            time.sleep(0.1)
+
+
+def collect_live_feed(server, folder):
+    mosquitto = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin:/usr/local/sbin")
+    if mosquitto is None:
+        sys.exit("The live feed needs the MQTT broker Mosquitto. `make demo` installs it.")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        host, port = unused.getsockname()
+    (folder / "broker.conf").write_text(f"listener {port} {host}\nallow_anonymous true\nlog_dest none\n")
+    arguments = ["collect", "--broker", f"{host}:{port}", "--topic", "water/{station}/{pump}", *server]
+    arguments += ["--to", "pumps", "--state", "state"]
+    print(f"\n$ iotpool {shlex.join(arguments)}\n", flush=True)
+    with (
+        running(mosquitto, "-c", folder / "broker.conf"),
+        running(*COMMAND, *arguments, cwd=folder, stderr=subprocess.PIPE, text=True) as collector,
+    ):
+        for line in collector.stderr:
+            print(line, end="", flush=True)
+            if "subscribed" in line:
+                publish_readings(f"{host}:{port}")
+                collector.terminate()
+        if collector.wait():
+            sys.exit("The collector failed.")
 
 
 def main(url=None):
@@ -83,6 +141,8 @@ def main(url=None):
         layout = ["--to", "pumps", "--tags", "Station,Pump", "--zone", "Europe/Amsterdam"]
         iotpool("import", "pumps.csv", *server, *layout, folder=folder)
         iotpool("query", " ".join(QUERY.split()), *server, folder=folder)
+        collect_live_feed(server, folder)
+        iotpool("query", " ".join(LIVE_QUERY.split()), *server, folder=folder)
 
 
 if __name__ == "__main__":

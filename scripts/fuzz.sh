@@ -9,7 +9,7 @@ tools=$PWD/build/fuzz/tools
 # Cython's own code adds 0 to NULL, which is harmless, and which the check of pointers would report.
 flags="-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=pointer-overflow"
 CC=clang scripts/instrument.sh build/fuzz "$flags" "$tools/asan_with_fuzzer.so"
-[ $# -gt 0 ] || set -- frames statuses blocks segments layouts
+[ $# -gt 0 ] || set -- frames statuses blocks segments layouts line_protocol
 for target; do
     log=build/fuzz/$target.log
     echo "Fuzzing $target for $seconds s, into $log."

@@ -2,10 +2,12 @@
 
 import pytest
 
-from fuzz import blocks, frames, layouts, segments, statuses
+from fuzz import blocks, frames, layouts, line_protocol, segments, statuses
 
 
-@pytest.mark.parametrize("target", [frames, statuses, blocks, segments, layouts], ids=lambda t: t.__name__)
+@pytest.mark.parametrize(
+    "target", [frames, statuses, blocks, segments, layouts, line_protocol], ids=lambda t: t.__name__
+)
 def test_a_target_passes_on_its_seeds_whole_and_cut(target):
     seeds = list(target.seeds())
     assert len(seeds) >= 8
