@@ -12,7 +12,7 @@ import pytest
 
 import iotpool
 from benches import ways
-from benches.harness import TINY, limit, tables, works
+from benches.harness import TINY, java, tables, works
 from benches.harness.bench import Bench, Stopwatch
 from benches.harness.results import Results
 from benches.harness.run import Run
@@ -24,6 +24,7 @@ from tests.support.servers import quick_server, running_server
 HEAP = "8G"
 WHOLE_HEAP_AT_ONCE = "-XX:InitialRAMPercentage=100"  # -Xms would also reach the small ConfigNode
 RESULTS = Results()
+FIRST = ["test_shapes.py", "test_writer.py"]  # the figures of the README
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,13 +46,18 @@ def bench_server():
 @pytest.fixture(scope="session")
 def store(bench_server, tmp_path_factory):
     with closing(Store(bench_server.url)) as store:
-        if isinstance(bench_server, LocalServer) and not TINY:  # let the JVM compile its write paths
-            for name in ("numeric", "fleet"):
-                for model in works.MODELS:
-                    for way in [limit.replay] * 2 + [ways.write_frame(method="tsfile")] * 3:
-                        way(Run(tmp_path_factory.getbasetemp(), store, works.get(name, model)))
-            store.clear()
+        if isinstance(bench_server, LocalServer) and not TINY:
+            _warm_up(store, tmp_path_factory.mktemp("warm-up"))
         yield store
+
+
+def _warm_up(store, folder):
+    """Lets the JVMs compile what both kinds of write need, as on a server in use."""
+    for name, rows in (("decade", 250_000), ("meters", 500_000)):
+        for model in works.MODELS:
+            for way in [java.write] + [ways.write_frame(method="tsfile")] * 4:
+                way(Run(folder, store, works.get(name, model, rows)))
+    store.clear()
 
 
 @pytest.fixture
@@ -67,8 +73,7 @@ def bench(benchmark, request, tmp_path):
 
 
 def pytest_collection_modifyitems(items):
-    # Last, where the server has long been warm for us as well as for import-data.
-    items.sort(key=lambda item: item.path.name == "test_importer.py")
+    items.sort(key=lambda item: FIRST.index(item.path.name) if item.path.name in FIRST else len(FIRST))
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=Stopwatch.read))
 
@@ -80,7 +85,8 @@ def pytest_terminal_summary(terminalreporter):
     for title, table in [
         ("writes, for each point", tables.writes),
         ("other jobs", tables.others),
-        ("where we are not well ahead", tables.shortfalls),
+        ("where we are not ahead", tables.shortfalls),
+        ("nanoseconds a point, until on disk", tables.shapes),
         ("goals (a tiny run says nothing about them)" if TINY else "goals", tables.goals),
     ]:
         terminalreporter.section(title)

@@ -7,7 +7,6 @@ import tempfile
 
 import numpy as np
 
-from benches.harness.official import RECORDS_IN_A_LIST
 from iotpool import AsyncSessionPool, RowRecord, Tablet
 
 
@@ -39,10 +38,10 @@ def insert_records(run):
     """In lists as long as the peers'."""
     rows = run.rows
     with run.pool() as pool, run.timed():
-        for start in range(0, len(rows), RECORDS_IN_A_LIST):
+        for start in range(0, len(rows), run.work.list_rows):
             pool.insert_records(
                 (target, RowRecord(time, fields, tags=tags))
-                for target, time, fields, tags in rows[start : start + RECORDS_IN_A_LIST]
+                for target, time, fields, tags in rows[start : start + run.work.list_rows]
             )
 
 
@@ -72,7 +71,9 @@ def write_frame(make_frame=lambda work: work.frame, **options):
     def way(run):
         frame = make_frame(run.work)
         with run.pool() as pool, run.timed():
-            pool.write_frame(frame, run.target, time="time", tags=run.work.tags, **options)
+            pool.write_frame(
+                frame, run.target, time="time", tags=run.work.tags, aligned=run.work.aligned, **options
+            )
 
     return way
 

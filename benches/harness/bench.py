@@ -18,7 +18,7 @@ PEERS = {
 }
 ROUNDS = int(os.environ.get("IOTPOOL_BENCH_ROUNDS") or sized(3, 1))
 # A way gets no further turn once its turns, with their preparation, have taken this many seconds.
-PATIENCE = 2.25 * ROUNDS
+PATIENCE = 2 * ROUNDS
 LARGE, HUGE = 200_000, 5_000_000  # points
 
 _warm = set()
@@ -39,7 +39,7 @@ class Bench:
 
     def __init__(self, benchmark, results, folder, open_store):
         self._benchmark = benchmark
-        self._results = results
+        self.results = results
         self._folder = folder
         self._open_store = open_store
         self._must_clear = False
@@ -57,30 +57,29 @@ class Bench:
         primed = not work.new_series
         title = work.title if primed else f"{work.title}, new series"
         ways = ways | {name: PEERS[name] for name in peers}
-        large = work.points >= LARGE or not primed
-        self._must_clear |= large
+        self._must_clear |= work.points >= LARGE or not primed
+        checked = set()  # A peer is checked once, and our ways at every turn.
 
         with ProxyProcess(store.url, **work.link) if work.link else nullcontext(store) as route:
 
             def turn(way, work=work):
                 run = Run(self._folder, store, work, route.url)
                 if primed:
-                    store.prime(work, run.target)
-                else:  # or the first way would also make the database's regions
-                    store.prime(work.head(100), store.fresh_target(work.model))
+                    run.prime()
                 way(run)
-                store.check(work, run.target)
+                if way not in PEERS.values() or (way, work) not in checked:
+                    store.check(work, run.target)
+                    checked.add((way, work))
                 return run.sample
 
             warm_up_work = work.head(max(1, work.rows // 10))
             for name, way in ways.items():
-                code_path = (name, work.model, work.tags, work.arrives_by_row)
+                code_path = (name, work.model, work.tags, bool(work.list_rows), work.aligned)
                 if warm_up and not TINY and code_path not in _warm and name != IMPORT_DATA:
                     turn(way, warm_up_work)
                     _warm.add(code_path)
-            rounds = rounds or (ROUNDS if large or TINY else ROUNDS + 2)
             patience = PATIENCE if work.points >= HUGE else PATIENCE / 2
-            return self._take_turns(title, work.points, "point", ways, turn, rounds, patience)
+            return self._take_turns(title, work.points, "point", ways, turn, rounds or ROUNDS, patience)
 
     def compare(self, title, ways, *, count, unit, rounds=None, warm_up=True, server=False):
         """Times ways of doing ``count`` of ``unit``. Each way asserts for itself that it did the job.
@@ -101,7 +100,7 @@ class Bench:
     def place(self, work):
         """A `Run` whose ``target`` has the work's series, for what does not fit `write`."""
         run = Run(self._folder, self._open_store(), work)
-        self._open_store().prime(work, run.target)
+        run.prime()
         return run
 
     def check(self, run):
@@ -116,7 +115,7 @@ class Bench:
 
     def goal(self, title, value, *, at_least=None, at_most=None):
         """Prints a ratio and its goal when the run ends. A miss fails nothing."""
-        self._results.goals.append(Goal(title, value, at_least, at_most))
+        self.results.goals.append(Goal(title, value, at_least, at_most))
 
     def _take_turns(self, title, count, unit, ways, turn, rounds, patience):
         timings = {name: Timing(title, name, count, unit) for name in ways}
@@ -126,7 +125,7 @@ class Bench:
 
         def one_round():
             for name in order:
-                if spent[name] < patience:
+                if spent[name] < patience and not _is_outrun(timings, name):
                     start = time.monotonic()
                     sample = turn(ways[name])
                     assert sample, f"{name} timed nothing"
@@ -140,5 +139,12 @@ class Bench:
         else:  # pytest-benchmark records one job for each test
             for _ in range(rounds):
                 one_round()
-        self._results.timings += timings.values()
+        self.results.timings += timings.values()
         return timings
+
+
+def _is_outrun(timings, name):
+    """Whether it is the official Python client, so far behind Java that no ratio will be taken from it."""
+    if name != PYTHON or JAVA not in timings or not (timings[name].samples and timings[JAVA].samples):
+        return False
+    return timings[name].seconds > 1.5 * timings[JAVA].seconds

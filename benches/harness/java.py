@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -57,10 +57,21 @@ def _ask(question, expected):
 
 
 def _describe_job(run):
-    """Lines of names in job.txt; in job.bin, columns of 64-bit numbers, with text as an index."""
+    """Writes the lines that `Driver` reads."""
     work = run.work
-    keys, devices = work.devices
-    texts, columns = [], [work.times, devices]
+    cells, texts = _cells(work, run.folder)
+    method = "records" if work.list_rows and work.model == "tree" else work.model
+    request_rows = work.list_rows or official.request_rows(work)
+    job = [method, run.url, run.database, run.target, request_rows, bool(work.list_rows), work.aligned, cells]
+    types = [kind.name for kind in official.field_types(work)]
+    lines = [map(str, job), work.tags, work.fields, types, texts, *work.devices[0]]
+    (run.folder / "job.txt").write_text("".join("\t".join(line) + "\n" for line in lines), "utf-8")
+
+
+@lru_cache(maxsize=1)
+def _cells(work, folder):
+    """A file with the work as columns of 64-bit numbers, and the texts for which some of those stand."""
+    texts, columns = [], [work.times, work.devices[1]]
     for name in work.fields:
         column = work.table[name].combine_chunks()
         if column.type == pa.string():
@@ -69,8 +80,5 @@ def _describe_job(run):
             texts += encoded.dictionary.to_pylist()
         bits = column.view(pa.int64()) if column.type == pa.float64() else column.cast(pa.int64())
         columns.append(bits.fill_null(NULL).to_numpy())
-    np.array(columns, ">i8").tofile(run.folder / "job.bin")
-    method = "records" if work.arrives_by_row and work.model == "tree" else work.model
-    job = [method, run.url, str(run.database), run.target, str(official.request_rows(work))]
-    lines = [job, work.tags, work.fields, [kind.name for kind in official.field_types(work)], texts, *keys]
-    (run.folder / "job.txt").write_text("".join("\t".join(line) + "\n" for line in lines), "utf-8")
+    np.array(columns, "<i8").tofile(folder / "job.bin")
+    return folder / "job.bin", texts

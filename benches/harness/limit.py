@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import lru_cache
+from unittest import mock
 
 import numpy as np
 from iotdb.thrift.rpc.ttypes import TSInsertTabletReq, TSInsertTabletsReq
@@ -15,60 +16,63 @@ from iotpool.data.batch import to_batch
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
 from iotpool.protocol.messages import BINARY
-from iotpool.tsfile.upload import Transfer
-from tests.support import bulk
+from iotpool.schema.cache import SchemaCache
+from iotpool.tsfile import FileLoader, thresholds
 
-CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 3
+CONNECTIONS, CONNECTIONS_FOR_FILES = 2, 8
 RECORDS_IN_A_TABLET = 200
 
 
 def replay(run):
-    frames = [_frame(run, tablets) for tablets in _requests(run.work)]
-    unsent = iter(frames)
+    unsent = iter([_frame(run, tablets) for tablets in _requests(run.work)])
 
-    def send(connection, _):
+    def send(connection):
         for frame in unsent:
             connection.insert(frame).require_ok()
 
-    _on_connections(run, CONNECTIONS, send)
+    with _executor(run) as executor, ExitStack() as stack, ThreadPoolExecutor() as threads:
+        connections = [stack.enter_context(executor.dedicated()) for _ in range(CONNECTIONS)]
+        with run.timed():
+            list(threads.map(send, connections))
 
 
 def replay_files(run):
-    """With none of the checks that make a load safe."""
-    unsent = iter(list(files_of(batch_of(run.work, run.target))))
+    """Files that are cut by region, into series that exist, with none of the checks that make a load safe."""
+    run.prime()
+    batches, files = [batch_of(run.work, run.target)], []
+    with _executor(run) as executor, closing(FileLoader(executor, SchemaCache())) as loader:
 
-    def send(connection, caller):
-        transfer = Transfer(connection, caller.settings.login)
-        for file in unsent:
-            transfer.load(file, run.database, lambda: True)
+        def upload(data):
+            loader.upload(data, lambda: True)
 
-    _on_connections(run, CONNECTIONS_FOR_FILES, send)
+        planner = loader.planner()
+        assert planner.ineligible_reason(batches, must_gain=False) is None
+        with mock.patch.object(thresholds, "asking_cost", return_value=0):
+            for file in planner.plan(batches):
+                if file.alone:  # It has the few rows by which the regions are found.
+                    upload(file.data)
+                else:
+                    files.append(file.data)
+        with ThreadPoolExecutor(CONNECTIONS_FOR_FILES) as threads, run.timed():
+            list(threads.map(upload, files))
 
 
 def batch_of(work, target):
     columns, tags = ({key: work.table[key] for key in keys} for keys in (work.fields, work.tags))
-    tablet = Tablet(target, work.times, columns, tags=tags)
+    tablet = Tablet(target, work.times, columns, tags=tags, aligned=work.aligned)
     return to_batch(tablet, TimeConverter("ms"), TagOrder(), table=work.model == "table")
 
 
-def files_of(batch):
-    return bulk.files_of([batch])
-
-
-def _on_connections(run, count, send):
-    caller = Executor(Settings.parse(run.url, database=run.database, pool_size=1, discover=False))
-    with closing(caller), ExitStack() as stack, ThreadPoolExecutor() as threads:
-        connections = [stack.enter_context(caller.dedicated()) for _ in range(count)]
-        with run.timed():
-            list(threads.map(send, connections, [caller] * count))
+def _executor(run):
+    return closing(Executor(Settings.parse(run.url, database=run.database, pool_size=1, discover=False)))
 
 
 @lru_cache(maxsize=2)
 def _requests(work):
     """Each request's tablets as ``(device, tablet, values, times)``, encoded by the official client."""
     keys, devices = work.devices
-    size = RECORDS_IN_A_TABLET * len(keys) if work.arrives_by_row else official.request_rows(work)
-    arrival = np.arange(work.rows) // (size if work.arrives_by_row else work.rows)
+    size = RECORDS_IN_A_TABLET * len(keys) if work.list_rows else official.request_rows(work)
+    arrival = np.arange(work.rows) // (size if work.list_rows else work.rows)
     order = np.lexsort((work.times, devices, arrival))
     make_tablet = official.tablet_maker(work, work.frame)
 
@@ -100,6 +104,6 @@ def _frame(run, request):
         return BINARY.encode_call("insertTablet", insert)
     paths = [".".join((run.target, *key)) for key in keys]
     insert = TSInsertTabletsReq(
-        0, paths, [names] * len(paths), values, times, [types] * len(paths), sizes, True
+        0, paths, [names] * len(paths), values, times, [types] * len(paths), sizes, run.work.aligned
     )
     return BINARY.encode_call("insertTablets", insert)

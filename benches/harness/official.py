@@ -16,8 +16,7 @@ TYPES = {
     pa.float64(): TSDataType.DOUBLE,
     pa.string(): TSDataType.STRING,
 }
-REQUEST_BYTES = 4_000_000
-RECORDS_IN_A_LIST = 1000
+REQUEST_BYTES = 5_500_000  # some 50,000 rows of the five shapes
 
 
 def connect(url, model="tree", database=None):
@@ -35,7 +34,7 @@ def field_types(work):
 def write(run):
     """Writes a work in the fastest way that we found for it."""
     with connect(run.url, run.work.model, run.database) as session:
-        if run.work.arrives_by_row:
+        if run.work.list_rows:
             records = run.work.records
             with run.timed():
                 (_write_records if run.work.model == "tree" else _write_table_rows)(session, run, records)
@@ -47,8 +46,8 @@ def write(run):
 
 def _write_records(session, run, records):
     paths, names, types = run.paths, run.work.fields, field_types(run.work)
-    for start in range(0, len(records), RECORDS_IN_A_LIST):
-        devices, times, values = zip(*records[start : start + RECORDS_IN_A_LIST], strict=True)
+    for start in range(0, len(records), run.work.list_rows):
+        devices, times, values = zip(*records[start : start + run.work.list_rows], strict=True)
         count = len(times)
         session.insert_aligned_records(
             [paths[device] for device in devices], list(times), [names] * count, [types] * count, list(values)
@@ -59,8 +58,8 @@ def _write_table_rows(session, run, records):
     """The table model has no records, so each list becomes a tablet."""
     work, keys = run.work, np.array(run.work.devices[0], object)
     names, types, roles = _columns(work, work.tags)
-    for start in range(0, len(records), RECORDS_IN_A_LIST):
-        devices, times, values = zip(*records[start : start + RECORDS_IN_A_LIST], strict=True)
+    for start in range(0, len(records), run.work.list_rows):
+        devices, times, values = zip(*records[start : start + run.work.list_rows], strict=True)
         columns = [*keys[list(devices)].T, *np.array(values).T]
         tablet = NumpyTablet(run.target, names, types, columns, np.array(times), column_types=roles)
         session.insert_relational_tablet(tablet)
@@ -97,6 +96,7 @@ def write_frame(session, target, work, frame):
     if work.model == "table" and (len(frame) < 200 * len(groups) or work.link):
         groups = everything
     make_tablet, limit = tablet_maker(work, frame), request_rows(work)
+    insert_tablets = session.insert_aligned_tablets if work.aligned else session.insert_tablets
     waiting, waiting_rows = [], 0
     for key, device_rows in groups.items():
         for rows in _in_time_order(device_rows, times, limit):
@@ -106,10 +106,10 @@ def write_frame(session, target, work, frame):
             waiting.append(make_tablet(".".join((target, *key)), rows, times[rows]))
             waiting_rows += waiting[-1].get_row_number()
             if waiting_rows >= limit:
-                session.insert_aligned_tablets(waiting)
+                insert_tablets(waiting)
                 waiting, waiting_rows = [], 0
     if waiting:
-        session.insert_aligned_tablets(waiting)
+        insert_tablets(waiting)
 
 
 def _in_time_order(rows, times, count):

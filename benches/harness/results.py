@@ -8,8 +8,8 @@ from pathlib import Path
 from benches.harness.meters import Sample
 
 RESULTS_FILE = Path(__file__).parents[2] / "build" / "benchmarks.json"
-PYTHON, JAVA, IMPORT_DATA, LIMIT = "official Python", "official Java", "import-data", "server's limit"
-FILES = "ready-made TsFiles"
+PYTHON, JAVA, IMPORT_DATA = "official Python", "official Java", "import-data"
+LIMIT, FILES = "ready-made requests", "ready-made TsFiles"
 
 
 @dataclass
@@ -34,10 +34,15 @@ class Timing:
         return self.count / self.acknowledged
 
     @property
+    def seconds(self):
+        """Until on disk, if the job writes."""
+        return self.on_disk or self.acknowledged
+
+    @property
     def spread(self):
         """Half the range of the times, as a share of their median."""
-        times = [sample.acknowledged for sample in self.samples]
-        return (max(times) - min(times)) / 2 / self.acknowledged if len(times) > 1 else None
+        times = [sample.on_disk or sample.acknowledged for sample in self.samples]
+        return (max(times) - min(times)) / 2 / self.seconds if len(times) > 1 else None
 
 
 @dataclass
@@ -66,8 +71,13 @@ class Results:
         return jobs
 
     def save(self):
+        """Keeps the jobs of earlier runs that this one did not repeat, so that a file can be run alone."""
+        kept = Results.load() if RESULTS_FILE.exists() else Results()
+        jobs = kept.jobs() | self.jobs()
+        goals = {goal.title: goal for goal in kept.goals + self.goals}
+        timings = [timing for ways in jobs.values() for timing in ways.values()]
         RESULTS_FILE.parent.mkdir(exist_ok=True)
-        RESULTS_FILE.write_text(json.dumps(asdict(self)))
+        RESULTS_FILE.write_text(json.dumps(asdict(Results(self.setting, timings, list(goals.values())))))
 
     @classmethod
     def load(cls):

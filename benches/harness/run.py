@@ -48,6 +48,10 @@ class Run:
             (places[device][0], time, fields, places[device][1]) for device, time, fields in self.work.dicts
         ]
 
+    def prime(self):
+        """Makes the work's series at ``target``."""
+        self._store.prime(self.work, self.target)
+
     def pool(self, kind=iotpool.SessionPool, **options):
         direct = self.url == self._store.url  # discovery would find the way around a proxy
         return kind(self.url, database=self.database, discover=direct, **options)

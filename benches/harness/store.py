@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benches.harness import meters, official
+from benches.harness import meters, official, works
 from benches.harness.works import MODELS, START
 from tests.support.servers import fresh_name
 
@@ -49,6 +49,7 @@ class Store:
             if model == "table":
                 self._execute(model, f"use {name}")
             self._databases[model] = name
+            self.prime(works.get("fleet", model, 200), self.fresh_target(model))  # makes its regions
         return self._databases[model]
 
     def fresh_target(self, model):

@@ -1,8 +1,66 @@
 """Results as Markdown tables, which also read well in a terminal."""
 
+import math
+import statistics
+
 from benches.harness.results import FILES, IMPORT_DATA, JAVA, LIMIT, PYTHON
+from benches.harness.works import MODELS, SHAPES
 
 _PEERS = (PYTHON, JAVA, IMPORT_DATA)
+# The first words of a job's title, and what the table of shapes calls it.
+_HEADLINES = {
+    "fleet": "fleet: 1,000 devices, 17 minutes",
+    "trucks": "trucks: 4,000 devices, 42 minutes",
+    "scada": "scada: 20 devices, a year",
+    "meters": "meters: 500 devices, 90 days",
+    "decade": "decade: 1 device, ten years",
+    "fleet, unaligned": "fleet, not aligned",
+    "scada, unaligned": "scada, not aligned",
+    "numeric": "1 device, ten doubles",
+    "records": "the writer, 100 devices",
+    "records of 10000 devices": "the writer, 10,000 devices",
+}
+
+
+def headline(results, name, model):
+    """The timings of a job in the table of shapes, with ours first. None if it did not run."""
+    for title, ways in results.jobs().items():
+        if title.startswith(f"{name}, {model}, ") and title.endswith("new series") and JAVA in ways:
+            return ways
+    return None
+
+
+def lead(ways):
+    """How many times as fast as the faster official client our first way is."""
+    return min(ways[peer].seconds for peer in _PEERS if peer in ways) / next(iter(ways.values())).seconds
+
+
+def leads(results, model):
+    """`lead` for each of the five shapes that ran."""
+    return [lead(ways) for name in SHAPES if (ways := headline(results, name, model))]
+
+
+def means(results):
+    rows = [
+        [f"{model} model", *map(_number, (statistics.geometric_mean(found), min(found), max(found)))]
+        for model in MODELS
+        if (found := leads(results, model))
+    ]
+    return _table(["The five shapes", "Geometric mean", "Least", "Most"], rows)
+
+
+def shapes(results):
+    rows = []
+    for name, label in _HEADLINES.items():
+        for model in MODELS:
+            if ways := headline(results, name, model):
+                shown = [next(iter(ways.values())), *map(ways.get, (JAVA, PYTHON, FILES))]
+                times = [_number(timing.seconds / timing.count * 1e9) if timing else "" for timing in shown]
+                spreads = [f" {_spread(timing)}" if timing else "" for timing in shown[:2]]
+                cells = [times[0] + spreads[0], times[1] + spreads[1], *times[2:]]
+                rows.append([label, model, *cells, f"**{_number(lead(ways))}**"])
+                label = ""
+    return _table(["Shape", "Model", "iotpool", "Java", "Python", "Ready-made files", "Times as fast"], rows)
 
 
 def writes(results):
@@ -11,16 +69,13 @@ def writes(results):
         if is_write(ways):
             peers = [timing.on_disk for name, timing in ways.items() if name in _PEERS]
             for name, timing in sorted(ways.items(), key=lambda way: not is_ours(way[0])):
-                versus = [
-                    _ratio(min(peers), timing.on_disk) if peers and is_ours(name) else "",
-                    _ratio(timing.on_disk, ways[LIMIT].on_disk) if LIMIT in ways and is_ours(name) else "",
-                ]
-                times = [_each(timing, measure) for measure in ("on_disk", "client_cpu", "server_cpu")]
+                ahead = _ratio(min(peers), timing.on_disk) if peers and is_ours(name) else ""
+                times = [_each(timing, measure) for measure in ("acknowledged", "client_cpu", "server_cpu")]
                 traffic = _number(timing.traffic / timing.count)
-                rows.append([title, name, _time(timing), *times, traffic, _memory(timing), *versus])
+                rows.append([title, name, _time(timing), *times, traffic, _memory(timing), ahead])
                 title = ""
-    head = ["Work", "Way", "Acknowledged", "On disk", "Client CPU", "Server CPU", "Bytes", "Peak MB"]
-    return _table([*head, "Best peer / ours", "Ours / limit"], rows)
+    head = ["Work", "Way", "On disk", "Acknowledged", "Client CPU", "Server CPU", "Bytes", "Peak MB"]
+    return _table([*head, "Times as fast"], rows)
 
 
 def others(results):
@@ -49,29 +104,19 @@ def goals(results):
     return _table(["Goal", "Wanted", "Measured", "Verdict"], rows)
 
 
-def shortfalls(results):
-    """Our ways that are slower than the official Python client, or, on a million points or more,
-    neither twice as fast as the best peer nor within 1.25 times of the server's limit. Worst first."""
+def shortfalls(results, most=None):
+    """The jobs in which one of our ways takes a tenth longer than an official client, the worst first."""
     found = []
     for title, ways in results.jobs().items():
-        if not (is_write(ways) and PYTHON in ways):
-            continue
-        for name, timing in ways.items():
-            # A FLUSH costs far more than writing a few rows, and would hide any difference.
-            measure = "on_disk" if timing.count >= 1_000_000 else "acknowledged"
-            seconds = {way: getattr(other, measure) for way, other in ways.items()}
-            allowed = seconds[PYTHON]
-            best = min(seconds[peer] for peer in _PEERS if peer in ways)
-            if measure == "on_disk":
-                allowed = min(allowed, max(best / 2, 1.25 * seconds.get(LIMIT, 0)))
-            if is_ours(name) and seconds[name] > allowed:
-                ratios = [_ratio(seconds[PYTHON], seconds[name]), _ratio(best, seconds[name])]
-                limit = _ratio(seconds[name], seconds[LIMIT]) if LIMIT in ways else ""
-                found.append(
-                    (seconds[name] / allowed, [title, name, measure.replace("_", " "), *ratios, limit])
-                )
-    head = ["Work", "Way", "Until", "Official Python / ours", "Best peer / ours", "Ours / limit"]
-    return _table(head, [row for _, row in sorted(found, reverse=True)])
+        # A FLUSH costs far more than writing a few rows, and would hide any difference.
+        is_large = is_write(ways) and next(iter(ways.values())).count >= 1_000_000
+        seconds = {way: timing.on_disk if is_large else timing.acknowledged for way, timing in ways.items()}
+        peer = min((peer for peer in _PEERS if peer in ways), key=seconds.get, default=None)
+        ours = max(filter(is_ours, ways), key=seconds.get, default=None)
+        if peer and ours and seconds[ours] > 1.1 * seconds[peer]:
+            found.append((seconds[peer] / seconds[ours], title, ours, peer))
+    rows = [[*names, _number(ratio)] for ratio, *names in sorted(found)[:most]]
+    return _table(["Job", "Way", "Beside", "Times as fast"], rows)
 
 
 def is_write(ways):
@@ -91,8 +136,11 @@ def _table(head, rows):
 
 
 def _time(timing):
-    spread = "once" if timing.spread is None else f"±{timing.spread:.0%}"
-    return f"{_each(timing, 'acknowledged')} {spread}"
+    return f"{_each(timing, 'seconds')} {_spread(timing)}"
+
+
+def _spread(timing):
+    return "once" if timing.spread is None else f"±{timing.spread:.0%}"
 
 
 def _each(timing, measure):
@@ -107,7 +155,7 @@ def _each(timing, measure):
 
 
 def _memory(timing):
-    return "" if timing.memory is None else f"{timing.memory / 1e6:,.0f}"
+    return "" if timing.memory is None else f"{round(timing.memory / 1e6, -1):,.0f}"
 
 
 def _ratio(numerator, denominator):
@@ -115,4 +163,8 @@ def _ratio(numerator, denominator):
 
 
 def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    """Two digits, since repeated runs differ by a tenth or more."""
+    if not value:
+        return "0"
+    places = 1 - math.floor(math.log10(abs(value)))
+    return f"{round(value, places):,.{max(places, 0)}f}"

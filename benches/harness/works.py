@@ -23,7 +23,8 @@ class Work:
     table: pa.Table = field(repr=False)
     tags: tuple[str, ...] = ()
     link: dict = field(default_factory=dict)  # options of the proxy between client and server
-    arrives_by_row: bool = False
+    list_rows: int = 0  # If rows arrive one by one: how many of them a list holds.
+    aligned: bool = True
     new_series: bool = False  # creating them is part of the work
 
     @property
@@ -74,8 +75,8 @@ class Work:
             (device, time, dict(zip(names, values, strict=True))) for device, time, values in self.records
         ]
 
-    def named(self, name):
-        return replace(self, name=name)
+    def named(self, name, **changes):
+        return replace(self, name=name, **changes)
 
     def head(self, rows):
         return replace(self, table=self.table.slice(0, rows))
@@ -124,8 +125,8 @@ def _plant(random, rows, *, devices, step):
     return *_interleaved(rows, min(sized(devices, 20), devices, max(1, rows // 2)), step), fields
 
 
-def _records(random, rows):
-    return *_interleaved(rows, 100), _drifting(random, rows)
+def _records(random, rows, devices=100):
+    return *_interleaved(rows, sized(devices, min(devices, 200))), _drifting(random, rows)
 
 
 def _many_devices(random, rows):
@@ -165,9 +166,10 @@ _WORKS = {
     "meters": _shape(500, 2160, 3600),
     "decade": _shape(1, 525_600, 600),
     "numeric": (_numeric, 1_000_000, 1000, {}),
-    "records": (_records, 1_000_000, 1000, {"arrives_by_row": True}),
+    "records": (_records, 1_000_000, 1000, {"list_rows": 10_000}),
+    "records of 10000 devices": (partial(_records, devices=10_000), 1_000_000, 1000, {"list_rows": 10_000}),
     "5000 columns": (lambda *args: _numeric(*args, columns=sized(5000, 200)), 200, 20, {}),
-    "100000 devices": (_many_devices, 200_000, 200, {"new_series": True}),
+    "20000 devices": (_many_devices, 40_000, 200, {"new_series": True}),
     "90% null": (lambda *args: _numeric(*args, null=0.9), 300_000, 1000, {}),
     "long text": (_long_text, 10_000, 100, {}),
     "shuffled": (_shuffled, 100_000, 1000, {}),
@@ -175,7 +177,7 @@ _WORKS = {
     "36 ms": (_fleet, 110_000, 1000, {"link": {"round_trip": 0.036}}),
     "10 Mbit": (_numeric, 8000, 1000, {"link": {"bits_per_second": 10_000_000}}),
 }
-SHAPES, ODD_SHAPES = list(_WORKS)[:5], list(_WORKS)[7:]
+SHAPES, ODD_SHAPES = list(_WORKS)[:5], list(_WORKS)[8:]
 
 
 def get(name, model="tree", rows=None):

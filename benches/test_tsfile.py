@@ -5,16 +5,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benches.harness import limit, sized, works
+from benches.harness import limit, works
 from benches.ways import write_frame
+from tests.support.bulk import files_of
 
-BY_METHOD = {
-    f"write_frame, {method}, durable": write_frame(method=method, durable=True)
-    for method in ("tsfile", "tablets")
-}
+BY_METHOD = {method: write_frame(method=method) for method in ("auto", "tsfile", "tablets")}
 
 
-@pytest.mark.parametrize("name", ["numeric", "fleet"])
+@pytest.mark.parametrize("name", ["numeric", "fleet", "decade"])
 def test_encoder_alone(bench, name):
     """From a batch to finished files, compression included."""
     work = works.get(name, "table")
@@ -22,30 +20,35 @@ def test_encoder_alone(bench, name):
 
     def encode(run):
         with run.timed():
-            size = sum(len(part) for file in limit.files_of(batch) for part in file)
+            size = sum(len(part) for file in files_of([batch]) for part in file)
         assert size > work.points
 
-    timing = bench.compare(f"TsFile encoder, {name}", {"iotpool": encode}, count=work.points, unit="point")[
-        "iotpool"
-    ]
-    bench.goal(f"TsFile encoder, {name}: ns a point", timing.acknowledged / work.points * 1e9, at_most=15)
+    bench.compare(f"TsFile encoder, {name}", {"iotpool": encode}, count=work.points, unit="point")
 
 
 @pytest.mark.parametrize(
     ("name", "model", "rows"),
     [
-        *(("numeric", "tree", rows) for rows in (10_000, 30_000)),
-        *(("fleet", "table", rows) for rows in (30_000, 100_000)),
-        ("fleet", "tree", 300_000),
+        ("numeric", "tree", 20_000),
+        ("fleet", "table", 30_000),
+        ("fleet", "tree", 50_000),
+        ("decade", "tree", 50_000),
     ],
 )
 def test_where_the_methods_cross(bench, name, model, rows):
-    bench.write(works.get(name, model, rows), BY_METHOD, peers=[], rounds=sized(3, 1))
+    work = works.get(name, model, rows).named(f"{name} by method", new_series=True)
+    timings = bench.write(work, BY_METHOD, peers=[], warm_up=False)
+    best = min(timings["tsfile"].on_disk, timings["tablets"].on_disk)
+    bench.goal(
+        f"auto, {work.title}: times the time of the better method",
+        timings["auto"].on_disk / best,
+        at_most=1.1,
+    )
 
 
 @pytest.mark.parametrize(("name", "model"), [("numeric", "tree"), ("fleet", "table")])
 def test_disk_use_and_queries_afterwards(bench, store, name, model):
-    work = works.get(name, model)
+    work = works.get(name, model, 300_000)
     folder = Path(psutil.Process(store.pid).cwd())
     store.clear()
     runs, sizes = {}, {}
@@ -55,7 +58,7 @@ def test_disk_use_and_queries_afterwards(bench, store, name, model):
 
     for method in ("tablets", "tsfile"):
         runs[method], before = bench.place(work), on_disk()
-        write_frame(method=method, durable=True)(runs[method])
+        write_frame(method=method)(runs[method])
         sizes[method] = on_disk() - before
         bench.check(runs[method])
     title = f"after a load, {name}, {model}"
@@ -77,7 +80,5 @@ def test_disk_use_and_queries_afterwards(bench, store, name, model):
             return way
 
         ways = {f"after {method}": asking(place) for method, place in runs.items()}
-        timings = bench.compare(f"{kind}, {name}, {model}", ways, count=5, unit="query", rounds=sized(5, 1))
-        ratio = timings["after tsfile"].acknowledged / timings["after tablets"].acknowledged
-        bench.goal(f"{title}: {kind}, times the time after tablets", ratio, at_most=1)
+        bench.compare(f"{kind}, {name}, {model}", ways, count=5, unit="query")
     store.clear()
