@@ -24,7 +24,7 @@ def from_workers(run):
         write_dask(frame, pool, run.target, time="time", tags=run.work.tags)
 
 
-@pytest.mark.parametrize(("name", "model", "rows"), [("numeric", "tree", 1000), ("fleet", "table", None)])
+@pytest.mark.parametrize(("name", "model", "rows"), [("scada", "tree", None), ("fleet", "table", None)])
 def test_dask(bench, workers, name, model, rows):
     work = works.get(name, model, rows).named(f"{name} with Dask")
     ours = {"write_dask": from_workers, "write_frame": ways.write_frame()}

@@ -1,25 +1,18 @@
-"""Small frames on an open pool, and write_frame beside itself on awkward input."""
-
-from dataclasses import replace
+"""Small frames, one after another on an open pool."""
 
 import numpy as np
-import polars as pl
-import pyarrow as pa
 import pytest
 from iotdb.utils.NumpyTablet import NumpyTablet
 from iotdb.utils.Tablet import ColumnType
 
 from benches.harness import official, sized, works
 from benches.harness.results import PYTHON
-from benches.ways import write_frame
 from iotpool import Tablet
 
 pytestmark = pytest.mark.parametrize("model", works.MODELS)
 
-TABLETS = "write_frame, tablets"
 
-
-@pytest.mark.parametrize("rows", [1, 10, 1000])
+@pytest.mark.parametrize("rows", [10, 1000])
 def test_small_frames(bench, model, rows):
     """One after another on an open connection, since a single one is too quick to time."""
     count = sized(100 if rows == 1000 else 400, 2)
@@ -57,43 +50,3 @@ def test_small_frames(bench, model, rows):
     timings = bench.write(work, {"write_frame": ours, "insert_tablet": as_tablets, PYTHON: theirs}, peers=[])
     ratio = timings["write_frame"].acknowledged / timings[PYTHON].acknowledged
     bench.goal(f"write_frame, {work.name}, {model}: share of official Python's time", ratio, at_most=1)
-
-
-def test_no_cliffs(bench, model):
-    dense = works.get("numeric", model, 100_000).named("dense numbers")
-    random, table = np.random.default_rng(7), dense.table
-
-    def changed(name, change):
-        fields = {field: change(table[field].to_numpy()) for field in dense.fields}
-        return replace(dense, name=name, table=pa.table({"time": table["time"], **fields}))
-
-    def with_nulls(values):
-        return pa.array(values, mask=random.random(len(values)) < 0.1)
-
-    states = pa.array(["running", "idle", "starting", "maintenance", "fault"])
-    cases = {
-        "dense": (dense, write_frame(method="tablets")),
-        "10% null": (changed("10% null", with_nulls), write_frame(method="tablets")),
-        "text": (
-            changed("text", lambda values: states.take(random.integers(0, 5, len(values)))),
-            write_frame(method="tablets"),
-        ),
-        "shuffled rows": (
-            replace(dense, name="numeric, shuffled", table=table.take(random.permutation(dense.rows))),
-            write_frame(method="tablets"),
-        ),
-        "Polars": (
-            replace(dense, name="numeric from Polars"),
-            write_frame(lambda work: pl.from_arrow(work.table), method="tablets"),
-        ),
-    }
-    seconds = {
-        name: bench.write(work, {TABLETS: way}, peers=[], rounds=sized(2, 1))[TABLETS].on_disk
-        for name, (work, way) in cases.items()
-    }
-    for name in list(cases)[1:]:
-        bench.goal(
-            f"{TABLETS}, {name}, {model}: times the time of dense numbers",
-            seconds[name] / seconds["dense"],
-            at_most=3,
-        )

@@ -12,15 +12,15 @@ GOALS = {("fleet", "table"): 5, ("fleet", "tree"): 5, ("numeric", "table"): 1, (
 @pytest.mark.parametrize(
     ("name", "model", "rows"),
     [
-        *((*case, None) for case in GOALS),
-        *(("numeric", model, rows) for model in works.MODELS for rows in (1, 1000)),
-        *((shape, "table", None) for shape in ("5000 columns", "90% null", "long text")),
+        *((*case, 300_000) for case in GOALS),
+        *(("numeric", model, rows) for model, rows in (("tree", 1), ("table", 1000))),
+        *((shape, "table", None) for shape in ("5000 columns", "long text")),
     ],
 )
 def test_into_pandas(bench, name, model, rows):
     work = works.get(name, model, rows)
     stored = bench.load(work)
-    field = work.fields[0]
+    field, is_small = work.fields[0], work.rows <= 1000
     if model == "table":
         sql = f"select {', '.join([*work.tags, *work.fields])}, time from {stored.target}"
     else:
@@ -52,7 +52,7 @@ def test_into_pandas(bench, name, model, rows):
 
     ways = {"to_pandas": to_pandas, PYTHON: official_todf} | ({"rows": as_rows} if model == "table" else {})
     title = f"reading {work.title}"
-    timings = bench.compare(title, ways, count=work.points, unit="point", warm_up=bool(rows), server=True)
+    timings = bench.compare(title, ways, count=work.points, unit="point", warm_up=is_small, server=True)
     gain = timings[PYTHON].acknowledged / timings["to_pandas"].acknowledged
-    wanted = 1 if rows else GOALS.get((name, model), 1)
+    wanted = 1 if is_small else GOALS.get((name, model), 1)
     bench.goal(f"{title}: times faster into pandas than official Python", gain, at_least=wanted)

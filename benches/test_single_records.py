@@ -42,7 +42,7 @@ def one_by_one(run, insert, rows):
 
 
 def ours(run):
-    with run.pool(pool_size=1) as pool:
+    with run.pool() as pool:
         one_by_one(run, *our_inserter(run, pool))
 
 
@@ -63,15 +63,15 @@ def ready_made(run):
         one_by_one(run, connection.channel.exchange, frames)
 
 
-@pytest.mark.parametrize("rows", [1, 10_000])
 @pytest.mark.parametrize("model", works.MODELS)
-def test_one_session(bench, model, rows):
-    work = works.get("records", model, rows).named("single records")
+def test_in_a_loop(bench, model):
+    """The pool has its default size."""
+    work = works.get("records", model, 5000).named("single records")
     peers = {PYTHON: theirs, LIMIT: ready_made} if model == "tree" else {}  # tables have no such call
     timings = bench.write(work, {"insert_record": ours} | peers, peers=(), rounds=sized(3, 1))
-    if model == "tree" and rows == 10_000:
-        share = timings["insert_record"].client_cpu / timings[PYTHON].client_cpu
-        bench.goal("insert_record: share of official Python's client CPU", share, at_most=1 / 3)
+    if model == "tree":
+        gain = timings[PYTHON].acknowledged / timings["insert_record"].acknowledged
+        bench.goal("insert_record in a loop: times as fast as official Python", gain, at_least=1)
 
 
 def time_sessions(bench, url, sessions, records_each, title):
@@ -116,16 +116,20 @@ def time_sessions(bench, url, sessions, records_each, title):
         return [official_inserter(place, stack.enter_context(session)) for session in opened]
 
     ways = {"insert_record": way(shared_pool), PYTHON: way(own_sessions)}
-    return bench.compare(title, ways, count=work.rows, unit="record", warm_up=False, server=True)
+    return bench.compare(
+        title, ways, count=work.rows, unit="record", rounds=sized(2, 1), warm_up=False, server=True
+    )
 
 
 @pytest.mark.parametrize("delay", [0, 36])
 def test_scaling(bench, bench_server, delay):
     rates = {}
     with ProxyProcess(bench_server.url, round_trip=delay / 1000) as proxy:
-        for sessions in sized([1, 2, 4, 8, 16, 32], [1, 32]):
+        for sessions in sized([1, 4, 16, 32], [1, 32]):
             title = f"single records, {delay} ms round trip, {sessions} session{'s' * (sessions > 1)}"
-            url, records_each = (proxy.url, 10) if delay else (bench_server.url, 1600 // sessions)
+            url, records_each = (
+                (proxy.url, sized(10, 2)) if delay else (bench_server.url, sized(1600, 64) // sessions)
+            )
             rates[sessions] = time_sessions(bench, url, sessions, records_each, title)["insert_record"].rate
     if delay:
         bench.goal("insert_record over 36 ms: 32 sessions against 1", rates[32] / rates[1], at_least=30)

@@ -19,4 +19,4 @@ def test_startup(bench):
         return lambda run: run.command(sys.executable, *arguments)
 
     ways = {name: way(arguments) for name, arguments in COMMANDS.items()}
-    bench.compare("start-up", ways, count=1, unit="process", rounds=sized(7, 1))
+    bench.compare("start-up", ways, count=1, unit="process", rounds=sized(3, 1))

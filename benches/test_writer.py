@@ -1,4 +1,4 @@
-"""The batching writer: the cost of one call, and the delay until a row is stored."""
+"""Rows that arrive one by one: the writer and lists of records, one call's cost, and a row's delay."""
 
 import threading
 import time
@@ -9,10 +9,28 @@ from iotdb.Session import Session
 from iotdb.utils.IoTDBConstants import TSDataType
 
 import iotpool
-from benches.harness import sized, works
+from benches import ways
+from benches.harness import sized, tables, works
 from benches.harness.meters import Sample
+from benches.harness.results import JAVA, PYTHON
 from iotpool.local.folder import free_port
 from iotpool.writer import NotDrained
+
+
+@pytest.mark.parametrize(("name", "goal"), [("records", 2), ("records of 10000 devices", 1.2)])
+def test_a_million_rows(bench, name, goal):
+    """Java gets lists of 10,000 records, on two threads."""
+    timings = bench.write(works.get(name).named(name, new_series=True), {"write": ways.write}, peers=[JAVA])
+    bench.goal(f"the writer, {name}: times as fast as Java", tables.lead(timings), at_least=goal)
+
+
+@pytest.mark.parametrize("model", works.MODELS)
+def test_other_ways_with_rows(bench, model):
+    work = works.get("records", model, 100_000).named("records in lists of 1,000", list_rows=1000)
+    ours = {"insert_records": ways.insert_records, "write": ways.write, "appender": ways.appender}
+    timings = bench.write(work, ours | {"write, with a spool": ways.write_with_a_spool}, peers=[PYTHON])
+    gain = timings[PYTHON].acknowledged / timings["insert_records"].acknowledged
+    bench.goal(f"insert_records, {model}: times as fast as official Python", gain, at_least=1)
 
 
 def test_one_call(bench):
@@ -45,17 +63,15 @@ def test_one_call(bench):
 
 
 def delays(run, pause):
-    """For a sample of rows, the seconds from `write` until that row and all before it were acknowledged."""
-    rows, written, settled = run.rows, [], []
+    """For a sample of rows, the seconds from `write` until as many rows were stored, to a millisecond."""
+    rows, written, stored = run.rows, [], []
     step = 1 if pause else 500
     with run.pool() as pool, pool.writer() as writer:
-        flow = writer._flow
 
         def watch():
-            with flow.lock:
-                while not settled or settled[-1][0] < len(rows):
-                    flow.progress.wait(0.1)
-                    settled.append((flow.settled.row, time.perf_counter()))
+            while not stored or stored[-1][0] < len(rows):
+                time.sleep(0.001)
+                stored.append((writer.stats().stored, time.perf_counter()))
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -66,11 +82,11 @@ def delays(run, pause):
             if pause:
                 time.sleep(pause)
         watcher.join(60)
-    (numbers, starts), (counts, ends) = np.array(written).T, np.array(settled).T
+    (numbers, starts), (counts, ends) = np.array(written).T, np.array(stored).T
     return ends[np.searchsorted(counts, numbers, side="right")] - starts
 
 
-@pytest.mark.parametrize(("load", "rows", "pause"), [("a trickle", 1000, 0.003), ("full load", 500_000, 0)])
+@pytest.mark.parametrize(("load", "rows", "pause"), [("a trickle", 500, 0.003), ("full load", 300_000, 0)])
 def test_delay(bench, load, rows, pause):
     run = bench.place(works.get("records", "tree", rows))
     measured = delays(run, pause)

@@ -92,6 +92,26 @@ class TestAnyServer:
             falls_back(pool, place.target, "may not FLUSH")
         assert place.read("v") == ROWS
 
+    def test_the_advice_for_a_large_write_can_be_pasted(self, place, user):
+        place.create(v="DOUBLE")
+        rights = "READ_SCHEMA, READ_DATA, WRITE_DATA" if not place.is_table else "SELECT, INSERT"
+        scope = f"test.{place.target}" if place.is_table else f"{place.target}.**"
+        place.pool.execute(f"GRANT {rights} ON {scope} TO USER {user['username']}")
+
+        def advice(rows):
+            with place.other_pool(**user) as pool:
+                write = pool.client.bulk_write(method="auto", durable=False, on_done=print)
+                batch = pool.client.to_batch(
+                    Tablet(place.target, START + np.arange(rows), {"v": np.ones(rows)})
+                )
+                write.plan(pool.client.prepare([batch]).batches)
+                write.close()
+                return write.method, write.advice
+
+        assert advice(1000) == ("tablets", "")
+        place.pool.execute(advice(1_000_000)[1].partition("; ")[2])
+        assert advice(1_000_000) == ("tsfile", "")
+
     def test_a_user_who_may_flush_but_not_see_the_schema(self, tree_pool, iotdb_server, device, user):
         tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(s (v) DOUBLE)")
         tree_pool.execute(f"GRANT SYSTEM ON root.** TO USER {user['username']}")

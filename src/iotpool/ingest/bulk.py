@@ -16,13 +16,13 @@ from iotpool.ingest.unflushed import Owner
 from iotpool.schema.cache import targets_of
 from iotpool.schema.cast import Prepared
 from iotpool.schema.rejected import RejectedCells
-from iotpool.tsfile import FileLoader, FilePlan, PlannedFile
+from iotpool.tsfile import FileLoader, FilePlan, PlannedFile, Remedy
 
 Durable = bool | Literal["if_allowed"]
 
 _FILES_IN_FLIGHT = 8  # The server spends part of each load waiting for its disk.
+_POINTS_FOR_ADVICE = 1_000_000
 _ABORT_SECONDS = 5.0  # to wait for files that the server is loading already
-_MAY_NOT_FLUSH = "the user may not FLUSH (the SYSTEM privilege), so a file could hide later inserts"
 
 
 class _FileScope(NamedTuple):
@@ -82,6 +82,12 @@ class BulkWrite:
             return self._ineligible or "there was nothing to send"
         why = "it was asked for" if self._wanted == "tsfile" else "it is quicker, and queries cannot tell"
         return f"{why}; some rows went as tablets: {self._ineligible}" if self._ineligible else why
+
+    @property
+    def advice(self) -> str:
+        """What to change, if only a privilege or the server's version kept a large write from files."""
+        is_worth_it = isinstance(self._ineligible, Remedy) and self._points >= _POINTS_FOR_ADVICE
+        return str(self._ineligible) if is_worth_it else ""
 
     @property
     def durable(self) -> bool:
@@ -170,15 +176,13 @@ class BulkWrite:
             return False
         must_gain = self._wanted == "auto"
         reason = self._refusal or self._planner.ineligible_reason(
-            batches, must_gain=must_gain, earlier_points=self._points
+            batches, must_gain=must_gain, earlier_points=self._points, may_flush=self._checkpointer.may_flush
         )
-        # Asking only now spares small writes the question, and its answer explains any other refusal.
-        if (not reason or "would not say" in reason) and not self._checkpointer.may_flush():
-            reason = _MAY_NOT_FLUSH
         self._points += sum(batch.points() for batch in batches)
         if reason and not must_gain:
             raise DataError(f"method='tsfile' cannot be used: {reason}")
-        self._ineligible = reason or self._ineligible
+        if reason and not isinstance(self._ineligible, Remedy):  # A short last window must not hide that.
+            self._ineligible = reason
         return not reason
 
     def _send_files(self, batches: Sequence[Batch]) -> None:

@@ -35,6 +35,10 @@ _KINDS = {
 }
 
 
+class Remedy(str):
+    """A reason that only a privilege or the server's version gives. It says what to do."""
+
+
 class Eligibility:
     """The checks before a load. They ask the server only what they must, and in the order of cost.
 
@@ -43,6 +47,7 @@ class Eligibility:
 
     def __init__(self, executor: Executor, schema: SchemaCache, config: ServerConfig) -> None:
         self._executor, self._schema, self._config = executor, schema, config
+        self._user = executor.settings.username
         self.storage = Storage()
         self._odd_fields: dict[str, dict[str, str]] = {}  # by device and field: why it cannot be loaded
 
@@ -154,7 +159,10 @@ class Eligibility:
         for batch in batches:
             for path in batch.device_keys():
                 if path in existing and path not in aligned:
-                    yield f"the user may not read the schema of {path}; grant READ_SCHEMA on it"
+                    yield Remedy(
+                        f"the user may not read the schema of {path}, which must be checked before a load;"
+                        f" GRANT READ_SCHEMA ON {'.'.join(path.split('.')[:2])}.** TO USER {self._user}"
+                    )
                 for name, oddity in self._odd_fields.get(path, {}).items():
                     if name in batch.names:
                         yield f"the field {name!r} of {path} {oddity}"

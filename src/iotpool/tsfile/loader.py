@@ -1,6 +1,6 @@
 """The way into this package: decides whether a write can go as files, and plans those."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple
 
@@ -14,14 +14,15 @@ from iotpool.errors import ServerError
 from iotpool.protocol import versions
 from iotpool.protocol.status import TransientError
 from iotpool.schema.cache import SchemaCache
-from iotpool.schema.server_config import ServerConfig
+from iotpool.schema.server_config import TICKS_A_MILLISECOND, Partitions, ServerConfig
 from iotpool.tsfile import thresholds
-from iotpool.tsfile.eligibility import Eligibility, makes_empty_series
+from iotpool.tsfile.eligibility import Eligibility, Remedy, makes_empty_series
 from iotpool.tsfile.encode import FILE_BYTES, Encoder, has_value
 from iotpool.tsfile.regions import KnownRegions, RegionFinder
 from iotpool.tsfile.split import DEVICE, OWN_DEVICE, DeviceId, DeviceRows, Pieces, group_by
 from iotpool.tsfile.upload import TsFile, Uploader
 
+_WEEK_MS = 604_800_000  # the usual time partition
 _ANSWERS_LAST = 60.0  # seconds, as in the schema cache
 
 
@@ -59,13 +60,21 @@ class FilePlanner:
         self._forget_answers()
 
     def ineligible_reason(
-        self, batches: Sequence[Batch], *, must_gain: bool, earlier_points: int = 0
+        self,
+        batches: Sequence[Batch],
+        *,
+        must_gain: bool,
+        earlier_points: int = 0,
+        may_flush: Callable[[], bool] = lambda: True,
     ) -> str | None:
-        """Why prepared batches must go as tablets or, with ``must_gain``, had better. Changes nothing."""
+        """Why prepared batches must go as tablets or, with ``must_gain``, had better. Changes nothing.
+
+        The reason is a `Remedy` only if files would have been quicker.
+        """
         if monotonic() > self._expires:
             self._forget_answers()
         try:
-            reason = next(filter(None, self._reasons(batches, must_gain, earlier_points)), None)
+            reason = next(filter(None, self._reasons(batches, must_gain, earlier_points, may_flush)), None)
         except TransientError:
             raise
         except ServerError as error:
@@ -103,15 +112,25 @@ class FilePlanner:
         self._expires = monotonic() + _ANSWERS_LAST
 
     def _reasons(
-        self, batches: Sequence[Batch], must_gain: bool, earlier_points: int
+        self, batches: Sequence[Batch], must_gain: bool, earlier_points: int, may_flush: Callable[[], bool]
     ) -> Iterator[str | None]:
+        executor = self._executor
+        if must_gain and not self._under_way:
+            yield thresholds.too_small(batches) or thresholds.too_far(batches, executor, earlier_points)
+        remedy = None
+        if not executor.server.has(versions.EXACT_LOADS):
+            oldest = versions.EXACT_LOADS
+            remedy = Remedy(f"IoTDB before {oldest} may change values as it loads a file; upgrade the server")
+        elif not may_flush():
+            scope = "" if executor.database else " ON root.**"
+            remedy = Remedy(
+                "the user may not FLUSH, so a file could hide later inserts;"
+                f" GRANT SYSTEM{scope} TO USER {executor.settings.username}"
+            )
         if must_gain:
-            yield thresholds.too_small(batches, self._under_way)
-        if not self._executor.server.has(versions.EXACT_LOADS):
-            yield f"IoTDB before {versions.EXACT_LOADS} may change values as it loads a file"
-        if must_gain:
-            yield None if self._under_way else thresholds.too_far(batches, self._executor, earlier_points)
-            yield thresholds.too_thin(batches, self._config.partitions, self._under_way)
+            weeks = Partitions(0, _WEEK_MS * TICKS_A_MILLISECOND[executor.server.precision])
+            yield thresholds.too_thin(batches, weeks if remedy else self._config.partitions, self._under_way)
+        yield remedy
         yield from self._checks.reasons(batches, self._tags_of(batches), self._loaded_only)
 
     def _tags_of(self, batches: Sequence[Batch]) -> dict[str, list[str]]:

@@ -33,10 +33,10 @@ _ROUND_TRIPS_A_LOAD = 12  # more than tablets take
 _NEAR = 0.002
 
 
-def too_small(batches: Sequence[Batch], under_way: bool) -> str | None:
-    """Needs no word from the server. The last rows of a load that is ``under_way`` may be few."""
+def too_small(batches: Sequence[Batch]) -> str | None:
+    """Needs no word from the server."""
     points = sum(batch.points() for batch in batches)
-    if points < FEWEST_POINTS and not under_way:
+    if points < FEWEST_POINTS:
         return f"the write is too small to gain from a TsFile ({points:,} points)"
     return None
 
