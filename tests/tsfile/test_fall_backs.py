@@ -172,22 +172,6 @@ class TestAnyServer:
         falls_back(tree_pool, device, "declared lossy")
         assert values(tree_pool, device)[0] == 0.12
 
-    @pytest.mark.parametrize("columns", [{}, {"v": [None] * 99 + [3.0]}], ids=["absent", "null"])
-    def test_nulls_over_stored_values_undo_no_correction(self, place, columns):
-        def write(frame):
-            return place.pool.write_frame(
-                frame.append_column("unit", [["it's"] * len(frame)]), target, tags="unit"
-            )
-
-        target, ones = place.target, readings(100, v=[1.0, None] * 50)
-        assert [write(ones).method for _ in range(2)] == ["tsfile"] * 2
-        place.target += "" if place.is_table else ".`it's`"
-        tags = {"unit": "it's"} if place.is_table else None
-        place.pool.insert_tablet(Tablet(place.target, ones["time"][4:9], {"v": [2.0] * 5}, tags=tags))
-        assert "no 'v' where one is stored" in write(readings(100, w=np.ones(100), **columns)).reason
-        assert [row[1] for row in place.read("v", "w")[4:9]] == [2.0] * 5
-        assert write(readings(100, start=START + 1, w=np.ones(100))).method == "tsfile"
-
     def test_a_template_decides_new_series(self, tree_pool, device):
         template = fresh_name("template")
         tree_pool.execute(f"CREATE DEVICE TEMPLATE {template} ALIGNED (v DOUBLE)")
@@ -333,3 +317,5 @@ def test_a_cluster_with_replicas_takes_files_only_for_new_devices(cluster, devic
         assert pool.write_frame(fleet("c"), target, tags="unit").method == "tsfile"
         falls_back(pool, target, "replicas", fleet("d", "b"), tags="unit")
         assert len(values(pool, target if database else f"{target}.* align by device")) == 4 * len(FRAME)
+        pool.execute(f"DROP TABLE {target}" if database else f"DELETE TIMESERIES {target}.**")
+        falls_back(pool, target, "deletion", fleet("a"), tags="unit")

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 import pytest
 
 from iotpool import RowRecord, SessionPool
-from iotpool.frame import Loader
 from iotpool.schema.server_config import ServerConfig
 from iotpool.tsfile import encode
 from tests.support.bulk import START, WEEK, WORDS, Twins, random_frame, readings
@@ -117,19 +116,17 @@ def test_loads_survive_a_crash_and_can_be_overwritten_after_it(crash_server):
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
-def test_a_later_insert_wins_although_late_rows_were_in_memory(place, when):
+def test_a_later_insert_wins_although_late_rows_were_in_memory(place, when, monkeypatch):
     def insert_late(_=None):
         place.pool.insert_record(place.target, RowRecord(START + 1, {"v": 0.0}))
 
     place.pool.write_frame(readings(1, start=START + 10**6), place.target, durable=True)
     if when == "before":
         insert_late()
-    with Loader(
-        place.pool.client, place.target, method="tsfile", on_progress=insert_late, window_bytes=1
-    ) as load:
-        load.write(readings(1, start=START + 5))
-        load.write(readings(1, start=START + 7))
-        load.write(readings(1, start=START + 9))
+    monkeypatch.setattr("iotpool.load.load.WINDOW_BYTES", 1)
+    monkeypatch.setattr("iotpool.frame.write.STREAM_BYTES", 1)
+    frames = [readings(1, start=START + offset) for offset in (5, 7, 9)]
+    place.pool.write_frame(frames, place.target, method="tsfile", progress=insert_late)
     place.pool.insert_record(place.target, RowRecord(START + 9, {"v": -1.0}))
     assert place.read("v", where=f"where time = {START + 9}") == [(START + 9, -1.0)]
 
@@ -155,10 +152,8 @@ def test_a_pivot_and_frames_that_share_devices(place, small_files):
     long = long.append_column("name", [["p", "q", "r"] * 200]).append_column("value", [np.arange(600.0)])
     for method, target in twins.targets.items():
         options = {"tags": ["site", "unit"], "time": "time", "duplicates": "last", "method": method}
-        with Loader(place.pool.client, target, types={"at": "TIMESTAMP"}, **options) as loader:
-            for frame in frames:
-                loader.write(frame)
-            loader.write(long, pivot=("name", "value"))
+        place.pool.write_frame(frames, target, types={"at": "TIMESTAMP"}, **options)
+        place.pool.write_frame(long, target, pivot=("name", "value"), **options)
     stored = []
     for place.target in twins.targets.values():
         stored.append(stored_cells(place, ["site", "unit"]))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from iotpool import OutcomeUnknown, RowRecord, ServerError, SessionPool
-from iotpool.frame import Loader
 from iotpool.protocol.connection import Connection
 from iotpool.tsfile import upload as transfer
 from iotpool.tsfile.upload import Transfer
@@ -28,12 +27,12 @@ def transfers_end():
 
 
 @pytest.mark.parametrize("way", ["requests", "replies"])
-def test_a_file_that_is_cut_off_is_sent_again(place, proxy, far_pool, small_files, loads, way):
+def test_a_file_that_is_cut_off_is_sent_again(place, proxy, far_pool, loads, way):
     cuts = []
     after = 5000 if way == "requests" else 60  # within the data, or within an answer
     loads.before = lambda number: number == 1 and cuts.append(getattr(proxy, way).cut_after(after))
     report = far_pool.write_frame(FRAME, place.target, method="tsfile")
-    assert cuts[0].is_set() and len(set(loads.files)) < len(loads.files)
+    assert cuts[0].is_set() and loads.files == [loads.files[0]] * 2
     assert (report.points, report.durable) == (len(FRAME), True)
     assert place.read("v") == ROWS
 
@@ -112,9 +111,8 @@ def test_a_thousand_small_frames_take_one_file_and_a_few_statements(place, loads
         return execute(self, sql, **options)
 
     monkeypatch.setattr(Connection, "execute", noted)
-    with Loader(place.pool.client, place.target, method="tsfile") as loader:
-        for number in range(1000):
-            loader.write(FRAME.slice(6 * number, 6).rename_columns(["time", "vw"[number % 2]]))
+    frames = [FRAME.slice(6 * n, 6).rename_columns(["time", "vw"[n % 2]]) for n in range(1000)]
+    place.pool.write_frame(frames, place.target, method="tsfile")
     assert len(loads.sizes) == 1 and len(statements) < 100
     assert [(time, v if w is None else w) for time, v, w in place.read("v", "w")] == ROWS[:6000]
 

@@ -154,6 +154,7 @@ class BulkWrite:
         """Sends no more. Its rows stay in the log, as the pool's."""
         self._executor.stop()
         self._sender.close()
+        self._files.close_idle()
         self._log.hand_over(self._owner, self._heir, since=self._first_entry)
         if self._loading:
             self._log.before_next_write[self] = self._end_load
@@ -176,7 +177,11 @@ class BulkWrite:
             return False
         must_gain = self._wanted == "auto"
         reason = self._refusal or self._planner.ineligible_reason(
-            batches, must_gain=must_gain, earlier_points=self._points, may_flush=self._checkpointer.may_flush
+            batches,
+            must_gain=must_gain,
+            earlier_points=self._points,
+            may_flush=self._checkpointer.may_flush,
+            deleted_at=self._checkpointer.deleted_at,
         )
         self._points += sum(batch.points() for batch in batches)
         if reason and not must_gain:

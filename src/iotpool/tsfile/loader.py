@@ -1,5 +1,6 @@
 """The way into this package: decides whether a write can go as files, and plans those."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from iotpool.tsfile.split import DEVICE, OWN_DEVICE, DeviceId, DeviceRows, Piece
 from iotpool.tsfile.upload import TsFile, Uploader
 
 _WEEK_MS = 604_800_000  # the usual time partition
+_REPLICAS_LAG = 60.0  # seconds; a file is refused while a replica is down
 _ANSWERS_LAST = 60.0  # seconds, as in the schema cache
 
 
@@ -66,15 +68,19 @@ class FilePlanner:
         must_gain: bool,
         earlier_points: int = 0,
         may_flush: Callable[[], bool] = lambda: True,
+        deleted_at: float = -math.inf,
     ) -> str | None:
         """Why prepared batches must go as tablets or, with ``must_gain``, had better. Changes nothing.
 
-        The reason is a `Remedy` only if files would have been quicker.
+        ``deleted_at`` is when the pool last deleted anything. The reason is a `Remedy` only if files would
+        have been quicker.
         """
         if monotonic() > self._expires:
             self._forget_answers()
         try:
             reason = next(filter(None, self._reasons(batches, must_gain, earlier_points, may_flush)), None)
+            if not reason and self._config.replicas > 1 and monotonic() < deleted_at + _REPLICAS_LAG:
+                reason = "the cluster has replicas, and one that lags could apply a deletion after the file"
         except TransientError:
             raise
         except ServerError as error:

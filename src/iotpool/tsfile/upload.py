@@ -50,14 +50,14 @@ class Uploader:
                 if goes_on():
                     self._idle[file.node].append((closer.pop_all(), transfer, monotonic()))
         except (ConnectError, OutcomeUnknown):
-            self._close_idle()  # They are probably as dead, and each would cost an attempt.
+            self.close_idle()  # They are probably as dead, and each would cost an attempt.
             raise
         if self._closed:
-            self._close_idle()
+            self.close_idle()
 
     def close(self) -> None:
         self._closed = True
-        self._close_idle()
+        self.close_idle()
 
     def _take(self, node: str | None) -> tuple[ExitStack, "Transfer"]:
         with suppress(IndexError):
@@ -74,7 +74,8 @@ class Uploader:
             transfer = Transfer(connection, self._executor.settings.login)
             return closer.pop_all(), transfer
 
-    def _close_idle(self) -> None:
+    def close_idle(self) -> None:
+        """Closes the connections that carry no file just now."""
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while True:
