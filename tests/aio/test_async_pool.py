@@ -20,6 +20,7 @@ from iotpool import (
     SessionPool,
     Tablet,
 )
+from tests.support.mock_server import MockServer
 
 ROWS = 30_000
 

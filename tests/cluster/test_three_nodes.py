@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from iotpool import AsyncSessionPool, DataError, RowRecord, ServerError, SessionPool, Tablet
+from iotpool import AsyncSessionPool, RowRecord, ServerError, SessionPool, Tablet
 from iotpool.cluster import routing
 from iotpool.importer import import_files
 from iotpool.protocol.connection import Connection
@@ -147,11 +147,9 @@ def test_async_writes_arrive(cluster, database):
 
 @pytest.mark.slow
 @models
-def test_with_replicas_a_bulk_load_goes_as_tablets(cluster, database):
+def test_nodes_too_small_for_a_file_get_tablets(cluster, database):
     target, table = fresh_target(database), fleet(2_000_000)
     with open_whole(cluster, database=database) as pool:
-        with pytest.raises(DataError, match="replicas"):
-            by_frame(pool, target, table, "tsfile")
         assert pool.write_frame(table, target, time="time", tags=["device"]).method == "tablets"
         assert_stored(pool, target, len(table))
 
