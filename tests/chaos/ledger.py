@@ -15,8 +15,8 @@ _numbers = itertools.count(0x5EED << 32)
 class Fate(Enum):
     KEPT = "kept"
     REPORTED = "reported"
-    EXPOSED = "exposed"
-    """Acknowledged shortly before a crash, on a path that does not promise to survive one."""
+    DELETED = "deleted"
+    """Not a row, but another client's deletion of its point."""
 
 
 def values_of(number):
@@ -66,14 +66,13 @@ class Source:
 class Ledger:
     def __init__(self):
         self.points = defaultdict(list)
+        self.by_number = {}
 
     def enter(self, device, time):
         row = Row(device, time, next(_numbers))
         self.points[device, time].append(row)
+        self.by_number[row.number] = row
         return row
-
-    def rows(self):
-        return itertools.chain.from_iterable(self.points.values())
 
     def check(self, stored, may_land_late=lambda number: False):
         """A count of each finding, and the broken promises. ``stored`` has (device, time, values)."""
@@ -95,7 +94,10 @@ class Ledger:
                 note("no verdict", point, rows)
             last_kept = max((index for index, row in enumerate(rows) if row.fate is Fate.KEPT), default=-1)
             written = [values_of(row.number) for row in rows]
-            if point not in found:
+            if rows[-1].fate is Fate.DELETED:
+                if point in found and not may_land_late(found[point][0]):
+                    note("came back", point, rows)
+            elif point not in found:
                 if last_kept >= 0:
                     note("lost", point, rows)
             elif found[point] not in written:

@@ -13,11 +13,16 @@ from iotpool import RowRecord, SessionPool
 from iotpool.query.statements import execute
 from tests.chaos.faults import Saboteur, watching_exchanges
 from tests.chaos.ledger import START, Fate
-from tests.chaos.streams import FLUSHED, SLACK, STREAMS, UNFLUSHED, WriterWithoutWindow
+from tests.chaos.streams import FLUSHED, SLACK, STREAMS, UNFLUSHED, WriterWithoutLog
 from tests.support.mock_server import wait_for
+from tests.support.users import new_user
 
-CONTROL = WriterWithoutWindow.__name__
+CONTROL = WriterWithoutLog.__name__
 _PATIENCE = 120
+_RIGHTS = {  # on the tree, and on tables
+    "may not flush": ("WRITE_DATA, WRITE_SCHEMA", "CREATE, ALTER, INSERT, SELECT"),
+    "may not read": (None, "CREATE, ALTER, INSERT"),
+}
 
 
 @dataclass
@@ -46,22 +51,29 @@ class Round:
         self.url, self.folder, self.stop = server.url, folder, threading.Event()
         self._server, self._seed, self._events, self._calm = server, seed, events, calm
         self._random = Random(seed)
-        self._crashes = []
 
     def run(self, totals):
         with ExitStack() as stack:
             self.exchanges = stack.enter_context(watching_exchanges())
-            options = {"pool_size": 1, "wait_timeout": _PATIENCE, "reconnect_interval": 0.2}
+            options = {"pool_size": 1, "wait_timeout": _PATIENCE, "reconnect_interval": 0.2, "durable": False}
             self._tree = stack.enter_context(SessionPool(self.url, **options))
             self._tables = stack.enter_context(SessionPool(self.url, database=FLUSHED, **options))
             self._others = stack.enter_context(SessionPool(self.url, database=UNFLUSHED, **options))
-            kinds = (*STREAMS, WriterWithoutWindow)
+            self.logins = {name: self._user(stack, *rights) for name, rights in _RIGHTS.items()}
+            kinds = (*STREAMS, WriterWithoutLog)
             self._streams = [kind(self, self._random.random()) for kind in kinds]
             for stream in self._streams:
                 stack.enter_context(stream.proxy)
             self._play(totals)
             for stream in self._streams:
                 self._check(stream, totals)
+
+    def _user(self, stack, on_tree, on_tables):
+        login = stack.enter_context(new_user(self._tree))
+        if on_tree:
+            self._tree.execute(f"GRANT {on_tree} ON root.{UNFLUSHED}.** TO USER {login['username']}")
+        self._tables.execute(f"GRANT {on_tables} ON DATABASE {UNFLUSHED} TO USER {login['username']}")
+        return login
 
     def _play(self, totals):
         saboteurs = [
@@ -76,6 +88,7 @@ class Round:
                 self._await_progress(writing)
                 for event in self._events:
                     time.sleep(self._random.uniform(0.5, 1.5) * self._calm)
+                    self._edit(totals.events)
                     getattr(self, event)(totals.events)
                 self._await_progress(writing)
                 time.sleep(self._calm)
@@ -106,54 +119,57 @@ class Round:
         counts["clean restarts"] += 1
 
     def kill(self, counts, victim=None):
-        flushed_at = time.monotonic()
-        self._execute(self._tree, f"FLUSH root.{FLUSHED}")
-        self._execute(self._tables, f"FLUSH {FLUSHED}")
         time.sleep(self._random.random())
         control = self._streams[-1]
         stored = control.progress()
         wait_for(lambda: control.progress() > stored, _PATIENCE)
-        self._crash(counts, victim or self._server.nodes[0], flushed_at)
+        self._crash(counts, victim or self._server.nodes[0])
 
     def kill_both_nodes(self, counts):
         self.kill(counts, self._server)
 
     def kill_twice(self, counts):
-        """The second falls among the replays."""
+        """The second falls among the recoveries."""
         self.kill(counts)
         time.sleep(self._random.uniform(0, 2))
-        self._crash(counts, self._server.nodes[0], self._crashes[-1][0])
+        self._crash(counts, self._server.nodes[0])
 
-    def _crash(self, counts, victim, flushed_at):
+    def _crash(self, counts, victim):
         victim.kill()
-        self._crashes.append((flushed_at, time.monotonic()))
         self._server.start()
         counts["kills"] += 1
 
-    def correct(self, stream, row):
-        """Another client changes a stored row. Only a crash may undo that."""
-        if not any(event.startswith("kill") for event in self._events):
-            correction = stream.ledger.enter(row.device, row.time)
-            (self._others if stream.database else self._tree).insert_record(
-                stream.target, stream.record(correction)
-            )
-            correction.fate = Fate.KEPT
+    def _edit(self, counts):
+        """Another client corrects one row of each stream and deletes another, durably. Nothing may undo that."""
+        for stream in self._streams:
+            if stream.may_be_edited and len(rows := stream.rows_to_edit()) > 1:
+                pool = {None: self._tree, FLUSHED: self._tables, UNFLUSHED: self._others}[stream.database]
+                correction, deletion = (stream.ledger.enter(row.device, row.time) for row in self._random.sample(rows, 2))
+                pool.insert_record(stream.target, stream.record(correction))
+                source = f"{stream.target} WHERE id = '{deletion.device}' AND"
+                if not stream.database:
+                    source = f"{stream.target}.{deletion.device}.* WHERE"
+                self._execute(pool, f"DELETE FROM {source} time = {deletion.time}")
+                correction.fate, deletion.fate = Fate.KEPT, Fate.DELETED
+                counts.update(["corrections", "deletions"])
+        self._execute(self._tree, "FLUSH")
 
     def _execute(self, pool, sql):
         execute(pool.client.caller, sql, resend=True)
 
     def _check(self, stream, totals):
-        for crash in self._crashes:
-            stream.note_crash(*crash)
+        for number in stream.doubtful:
+            stream.ledger.by_number[number].fate = Fate.REPORTED
         stored = stream.read(self._tables if stream.database else self._tree)
         findings, broken = stream.ledger.check(stored, stream.exchanges.may_land_late)
+        broken += [f"an error for no fault of its rows: {error!r}" for error in stream.unexpected]
         overrun = max(stream.worst_overrun, stream.exchanges.worst_overrun)
         if overrun > SLACK:
             broken.append(f"a call outlived its deadline by {overrun:.0f} s")
         if stream.name != CONTROL:
             place = f"seed {self._seed}, {stream.name}, {stream.target}"
             totals.broken += [f"{place}: {each}" for each in broken]
-        totals.findings[stream.name].update(findings, replayed=stream.replayed)
+        totals.findings[stream.name].update(findings, replayed=stream.replayed, doubtful=len(stream.doubtful))
         totals.errors += stream.errors
         totals.worst_overrun = max(totals.worst_overrun, overrun)
 

@@ -3,7 +3,7 @@
 import asyncio
 import csv
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from random import Random
@@ -19,6 +19,7 @@ from iotpool import (
     ServerError,
     SessionPool,
     Tablet,
+    WriteError,
 )
 from iotpool.importer import import_files
 from iotpool.writer import NotDrained
@@ -39,21 +40,23 @@ _DRAIN_TIMEOUT = 120
 class Stream:
     """``scene`` has the server's ``url``, a ``folder``, the ``exchanges``, and the event ``stop``."""
 
-    home = FLUSHED
-    survives_crashes = False
+    home = UNFLUSHED
     overwrites = True
     is_struck = True
+    may_be_edited = True
+    """Whether another client corrects and deletes its rows."""
 
     def __init__(self, scene, seed):
         self.scene, self.random = scene, Random(seed)
         self.name = type(self).__name__
-        self.database = self.home if self.random.random() < 0.5 else None
+        self.database = self.home if self.takes_tables() else None
         self.target = fresh_name("t") if self.database else f"root.{self.home}.{fresh_name('d')}"
         self.proxy = Proxy(scene.url, round_trip=0.01)
         self.exchanges = scene.exchanges[self.proxy.url]
         self.ledger, self.errors = Ledger(), Counter()
+        self.doubtful, self.unexpected = set(), []
         self.replayed, self.worst_overrun = 0, 0.0
-        self._acknowledged = []
+        self.acknowledged = []
         # A hasty client gives up during a restart, and a patient one rides through it.
         patience = self.random.choice([2, 60])
         self.options = {
@@ -67,13 +70,37 @@ class Stream:
         }
         self._call_timeout = 2 * (patience + REQUEST_TIMEOUT)
 
+    def takes_tables(self):
+        return self.random.random() < 0.5
+
     def run(self):
-        with SessionPool(self.proxy.url, **self.options) as pool:
+        with self.hearing_of_failures(), SessionPool(self.proxy.url, **self.options) as pool:
             self.write(pool)
+
+    @contextmanager
+    def hearing_of_failures(self):
+        try:
+            yield
+        except WriteError as error:
+            self.hear(error)
+
+    def hear(self, error):
+        """Only a row that a restart has made doubtful may be reported, and it must be named."""
+        if not error.rows or error.count != len(error.rows) or "restarted" not in str(error):
+            self.unexpected.append(error)
+        self.doubtful |= {row.fields["n"] for row in error.rows if "n" in row.fields}
 
     def progress(self):
         """Grows with each acknowledgement."""
-        return len(self._acknowledged)
+        return len(self.acknowledged)
+
+    def rows_to_edit(self):
+        """Acknowledged rows that the stream never writes again, but for the latest of their device."""
+        by_device = defaultdict(list)
+        for row in self.acknowledged.copy():
+            if row.device.endswith("_0") and len(self.ledger.points[row.device, row.time]) == 1:
+                by_device[row.device].append(row)
+        return [row for rows in by_device.values() for row in rows[-30:-3]]
 
     def source(self, name="d"):
         return Source(self.ledger, name, Random(self.random.random()), overwrites=self.overwrites)
@@ -95,7 +122,6 @@ class Stream:
     @contextmanager
     def call(self, rows, requests=2):
         """Notes the verdict of a call. Each of its ``requests`` has the pool's timeouts."""
-        began = time.monotonic()
         try:
             with self.within(requests * self._call_timeout):
                 yield
@@ -105,12 +131,7 @@ class Stream:
             settle(rows, Fate.REPORTED)
         else:
             settle(rows, Fate.KEPT)
-            self._acknowledged.append((began, time.monotonic(), rows))
-
-    def note_crash(self, flushed_at, killed_at):
-        for began, ended, rows in () if self.survives_crashes else self._acknowledged:
-            if ended >= flushed_at and began <= killed_at:
-                settle(rows, Fate.EXPOSED)
+            self.acknowledged += rows
 
     def read(self, pool):
         if self.database:
@@ -170,7 +191,8 @@ class AsyncRecords(Stream):
             async with AsyncSessionPool(self.proxy.url, **self.options) as pool:
                 await asyncio.gather(*[insert(pool, self.source(name)) for name in "abcdefgh"])
 
-        asyncio.run(main())
+        with self.hearing_of_failures():
+            asyncio.run(main())
 
 
 class FramesAsTablets(Stream):
@@ -186,20 +208,20 @@ class FramesAsTablets(Stream):
         heads = {"time": [row.time for row in rows], "id": [row.device for row in rows]}
         frame, options = pa.table(heads | columns_of(rows)), {"method": self.method, "durable": self.durable}
         report = pool.write_frame(frame, self.target, time="time", tags=["id"], **options)
-        assert report.rows == len(rows) and (report.durable or not self.survives_crashes), report
+        assert report.rows == len(rows) and (report.durable or self.home == UNFLUSHED), report
 
 
 class DurableFrames(FramesAsTablets):
-    durable = survives_crashes = True
+    home, durable = FLUSHED, True
 
 
 class FramesAsTsFiles(FramesAsTablets):
-    method, survives_crashes = "tsfile", True
+    home, method = FLUSHED, "tsfile"
     overwrites = False  # The checker could not tell a file that landed late, since its bytes are encoded.
 
 
 class Imports(FramesAsTablets):
-    survives_crashes = True
+    home = FLUSHED
 
     def send(self, pool, rows):
         path = self.scene.folder / f"{self.target}.csv"
@@ -211,54 +233,55 @@ class Imports(FramesAsTablets):
 
 
 class PlainWriter(Stream):
-    """No row is bad, so a writer must store every one: an error from it fails the run."""
+    """No row is bad, so a writer may fail none."""
 
-    home, survives_crashes = UNFLUSHED, True
     writer, _stored_earlier = None, 0
 
     def progress(self):
         return self._stored_earlier + (self.writer.stats().stored if self.writer else 0)
 
     def write(self, pool):
-        source, self.writer = self.source(), self.open(pool)
+        source, self.writer, self._unflushed = self.source(), self.open(pool), []
         while self.goes_on(0.1):
             for row in (rows := source.take(8)):
                 self.writer.write(self.target, row.time, row.fields, {"id": row.device})
             settle(rows, Fate.KEPT)
+            self._unflushed += rows
             if self.random.random() < 0.3:
                 device, tick = source.skip()
                 self.writer.write(self.target, tick, dict.fromkeys(FIELDS), {"id": device})
-            if self.random.random() < 0.05:
-                self.interlude(pool, rows)
+            if self.random.random() < 0.1:
+                self.interlude(pool)
         self.close(_DRAIN_TIMEOUT)
         assert self.writer.stats().pending == 0
 
     def open(self, pool):
-        return pool.writer()
+        return pool.writer(on_error=self.hear)
 
     def close(self, timeout):
         with self.within(timeout):
             self.writer.close(timeout)
         stats = self.writer.stats()
-        assert stats.accepted == stats.stored + stats.pending, stats
+        assert stats.accepted == stats.stored + stats.failed + stats.pending, stats
         self.replayed += stats.replayed
 
-    def interlude(self, pool, rows):
+    def interlude(self, pool):
         with suppress(NotDrained):
             with self.within(0.3):
                 self.writer.flush(0.3)
-            self.scene.correct(self, self.random.choice(rows))
+            self.acknowledged += self._unflushed
+            self._unflushed = []
 
 
 class SpooledWriter(PlainWriter):
     """Now and then it leaves at once, and a new writer takes over the spool."""
 
     def open(self, pool):
-        return pool.writer(spool=self.scene.folder / self.target, max_bytes=32_000)
+        return pool.writer(spool=self.scene.folder / self.target, max_bytes=32_000, on_error=self.hear)
 
-    def interlude(self, pool, rows):
-        if self.random.random() < 0.5:
-            return super().interlude(pool, rows)
+    def interlude(self, pool):
+        if self.random.random() < 0.7:
+            return super().interlude(pool)
         self.close(0)
         self.exchanges.give_up_all()
         self._stored_earlier, self.writer = self.progress(), self.open(pool)
@@ -268,7 +291,7 @@ class AsyncWriter(PlainWriter):
     def run(self):
         async def main():
             source = self.source()
-            async with AsyncSessionPool(self.proxy.url, **self.options) as pool, pool.writer() as writer:
+            async with AsyncSessionPool(self.proxy.url, **self.options) as pool, pool.writer(on_error=self.hear) as writer:
                 self.writer = writer._value
                 while self.goes_on(0):
                     for row in source.take(8):
@@ -281,15 +304,38 @@ class AsyncWriter(PlainWriter):
         asyncio.run(main())
 
 
-class WriterWithoutWindow(PlainWriter):
+class AsUser:
+    """Writes as a user with only the rights on data that ``scene.logins`` has under the class's ``user``."""
+
+    def run(self):
+        self.options |= self.scene.logins[self.user]
+        super().run()
+
+
+class WriterWhoMayNotFlush(AsUser, SpooledWriter):
+    user = "may not flush"
+
+
+class InsertsWhoMayNotFlush(AsUser, RecordsAndTablets):
+    user = "may not flush"
+
+
+class InsertsWhoMayNotRead(AsUser, RecordsAndTablets):
+    user = "may not read"
+    may_be_edited = False  # Its last ten minutes are resent as they are.
+
+    def takes_tables(self):
+        return True  # In the tree, who may write may read.
+
+
+class WriterWithoutLog(PlainWriter):
     """The control, which a crash must rob of rows if the checker can see anything."""
 
-    is_struck = False
+    is_struck = may_be_edited = False
 
-    def open(self, pool):
-        writer = pool.writer()
-        writer._engine._window.add = lambda receipt: None
-        return writer
+    def run(self):
+        self.options["durable"] = False
+        super().run()
 
 
 STREAMS = (
@@ -303,4 +349,7 @@ STREAMS = (
     PlainWriter,
     SpooledWriter,
     AsyncWriter,
+    WriterWhoMayNotFlush,
+    InsertsWhoMayNotFlush,
+    InsertsWhoMayNotRead,
 )

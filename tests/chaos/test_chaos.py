@@ -6,7 +6,7 @@ from tests.chaos.ledger import Fate, Ledger, values_of
 from tests.chaos.rounds import CONTROL, Round, Totals, prepare
 
 
-def test_no_promise_breaks_but_that_of_a_writer_without_its_window(crash_server, tmp_path):
+def test_no_promise_breaks_but_that_of_a_pool_without_its_log(crash_server, tmp_path):
     totals = Totals()
     prepare(crash_server)
     for seed in range(3):  # A kill may come just after the server has written its log.
@@ -22,7 +22,8 @@ def test_no_promise_breaks_but_that_of_a_writer_without_its_window(crash_server,
     [
         ([Fate.KEPT, Fate.KEPT], [1], None),
         ([Fate.KEPT, Fate.REPORTED], [0], None),
-        ([Fate.KEPT, Fate.EXPOSED], [1], None),
+        ([Fate.KEPT, Fate.DELETED], [], None),
+        ([Fate.KEPT, Fate.DELETED], [0], "came back"),
         ([Fate.REPORTED], [], None),
         ([Fate.KEPT, Fate.REPORTED], [], "lost"),
         ([Fate.KEPT, Fate.KEPT], [0], "stale"),

@@ -79,7 +79,7 @@ def test_nothing_is_flushed_unasked_without_writes_or_without_durable(site, stat
 def test_a_user_who_may_not_flush_closes_quietly_and_is_told_on_asking(site):
     site.correct(0, 0.0)
     with new_user(site.other) as login:
-        right = f"INSERT ON {site.target}" if site.database else f"WRITE_DATA ON {site.target}.**"
+        right = f"INSERT ON test.{site.target}" if site.database else f"WRITE_DATA ON {site.target}.**"
         site.other.execute(f"GRANT {right} TO USER {login['username']}")
         with site.pool(**login) as pool, pool.writer() as writer:
             site.write(writer, [1])

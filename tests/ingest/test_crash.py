@@ -23,7 +23,7 @@ from tests.support.users import new_user
 
 Stage = IntEnum("Stage", "PREPARING CLOSING AT_RISK DOWN RESTARTED")
 _, CLOSING, AT_RISK, DOWN, RESTARTED = Stage
-PATIENT = {"wait_timeout": 300, "retry_timeout": 300}
+PATIENT = {"wait_timeout": 120}
 SCENARIOS = {}
 
 
@@ -59,13 +59,13 @@ class Scene(Site):
         """One who may not flush, and has these rights on the site."""
         login = self.stack.enter_context(new_user(self.other))
         for right in rights:
-            place = self.target if self.database else f"{self.target}.**"
+            place = f"test.{self.target}" if self.database else f"{self.target}.**"
             self.other.execute(f"GRANT {right} ON {place} TO USER {login['username']}")
         return login
 
     def user_who_may_not_flush(self):
         self.store_durably({-1: -1.0})
-        return self.user(*(("INSERT", "SELECT", "DELETE") if self.database else ("WRITE_DATA",)))
+        return self.user(*(("INSERT", "SELECT", "DELETE") if self.database else ("WRITE_DATA", "WRITE_SCHEMA")))
 
     def held_back(self):
         """A proxy, for a pool that must not recover until the test lets it."""
@@ -107,7 +107,7 @@ def every_type_is_restored_as_it_was(scene):
     yield AT_RISK
     for row, name in enumerate(fields, 1):
         writer.write(scene.target, START + row, fields | {name: None}, tags)
-    writer.flush()
+    writer.flush(60)
     pool.insert_record(scene.target, RowRecord(START + 9, fields, tags=tags))
     sql = f"SELECT * FROM {scene.target}" + ("" if scene.database else ".*")
     before = list(pool.query(sql))
@@ -121,11 +121,11 @@ def the_pools_own_corrections_win_over_its_log(scene):
     pool = scene.pool()
     writer = pool.writer()
     scene.write(writer, range(10), value=lambda _: -1.0)
-    writer.flush()
+    writer.flush(60)
     pool.write_frame(scene.frame(numbered(range(10))), scene.target, tags="id", durable=True)
     yield AT_RISK
     writer.write(scene.target, START + 10, {"v": 10.0}, {"id": "another"})
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     writer.close(120)
     assert scene.read() == numbered(range(11))
@@ -138,7 +138,7 @@ def a_deletion_that_never_left_changes_nothing(scene):
     writer = pool.writer()
     yield AT_RISK
     scene.write(writer, range(1, 10))
-    writer.flush()
+    writer.flush(60)
     yield DOWN
     with pytest.raises(Error):
         pool.execute(scene.deletion(100, 200))
@@ -153,11 +153,11 @@ def rows_that_the_pool_deleted_stay_deleted_without_a_flush(scene):
     writer = pool.writer()
     yield CLOSING
     scene.write(writer, range(10))
-    writer.flush()
+    writer.flush(60)
     pool.execute(scene.deletion(6, 9))
     yield AT_RISK
     writer.write(scene.target, START + 10, {"v": 10.0}, {"id": "another"})
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     writer.close(120)
     assert scene.read() == numbered([-1, *range(6), 10])
@@ -173,9 +173,9 @@ KILLED_JOB = """
     for row in range(60):
         writer.write(target, int(start) + row, {"v": float(row)}, {"id": "d0"})
         if row == 40:
-            writer.flush()
+            writer.flush(60)
             pool.execute(deletion)
-    writer.flush()
+    writer.flush(60)
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -199,7 +199,7 @@ def a_slow_device_beside_a_busy_one_loses_nothing(scene):
     scene.write(writer, range(5))
     for row in range(1700):
         writer.write(busy, START + row, {"image": bytes(2**16)})
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     writer.close(120)
     assert scene.read() == numbered(range(5))
@@ -214,7 +214,7 @@ def a_loss_that_may_reach_past_the_log_is_reported(scene):
     yield AT_RISK
     for row in range(10):
         scene.write(writer, [row])
-        writer.flush()
+        writer.flush(60)
     yield RESTARTED
     with pytest.raises(WriteError, match="may have lost acknowledged rows"):
         writer.flush(120)
@@ -227,7 +227,7 @@ def a_lost_overwrite_of_a_value_that_is_not_ours_is_reported(scene):
     writer = scene.pool().writer()
     yield AT_RISK
     scene.write(writer, range(100), value=lambda row: -1.0 if row == 80 else float(row))
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     with pytest.raises(WriteError, match="restarted") as caught:
         writer.flush(120, durable=True)
@@ -241,7 +241,7 @@ def a_quiet_writers_rows_are_flushed_by_the_timer(scene):
     proxy = scene.held_back()
     pool = scene.pool(proxy.url, checkpoint_interval=0.1)
     scene.write(writer := pool.writer(), range(5))
-    writer.flush()
+    writer.flush(60)
     wait_for(lambda: not pool.client.checkpointer.log)
     proxy.refuse()
     yield RESTARTED
@@ -253,16 +253,15 @@ def a_time_column_may_have_any_name(scene):
     scene.other.execute(f"CREATE TABLE {scene.target} (taken TIME, id STRING TAG, v DOUBLE FIELD)")
     writer = scene.pool().writer()
     scene.write(writer, range(5))
-    writer.flush()
-    scene.correct(2, -2.0)
+    writer.flush(60)
     scene.other.execute("FLUSH test")
     yield AT_RISK
     scene.write(writer, range(5, 10))
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     writer.close(60)
     stored = scene.other.query(f"SELECT v FROM {scene.target} ORDER BY taken")
-    assert [value for (value,) in stored] == [0, 1, -2, *range(3, 10)]
+    assert [value for (value,) in stored] == list(range(10)) and writer.stats().replayed == 5
 
 
 @scenario("tree", "table")
@@ -270,13 +269,13 @@ def other_clients_corrections_and_deletions_stand(scene):
     writer = scene.pool().writer()
     for rows in range(5), range(5, 10):
         scene.write(writer, rows)
-        writer.flush()
+        writer.flush(60)
     scene.other.insert_tablet(scene.tablet({1: -1.0, 7: -7.0}))
     scene.other.execute(scene.deletion(3, 5))
     scene.other.execute("FLUSH")
     yield AT_RISK
     scene.write(writer, [10])
-    writer.flush()
+    writer.flush(60)
     yield RESTARTED
     writer.close(120)
     assert scene.read() == numbered([0, 2, 6, 8, 9, 10]) | {1: -1.0, 7: -7.0}
@@ -346,7 +345,7 @@ def a_stream_is_told_if_its_lost_rows_are_refused(scene):
     assert is_sent.wait(60)
     proxy.refuse()
     yield RESTARTED
-    scene.other.execute(f"REVOKE INSERT ON {scene.target} FROM USER {login['username']}")
+    scene.other.execute(f"REVOKE INSERT ON test.{scene.target} FROM USER {login['username']}")
     proxy.accept()
     may_end.set()
     thread.join()

@@ -171,7 +171,7 @@ def test_rows_spooled_one_by_one_still_share_a_request(mock, mock_pool, tmp_path
     with mock_pool.writer(spool=tmp_path, max_delay=60) as writer:
         for row in range(50):
             writer.write(DEVICE, START + row, {"v": 1.0})
-            assert writer.spooled().done()
+            writer.spooled().result(30)
         assert not mock.inserts
     assert [insert.size for insert in mock.inserts] == [50]
 

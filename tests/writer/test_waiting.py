@@ -34,7 +34,7 @@ def login(site):
 
 
 def change_right(site, login, verb, target=None):
-    right = f"INSERT ON {site.target}" if site.database else f"WRITE_DATA ON {target or site.target}.**"
+    right = f"INSERT ON test.{site.target}" if site.database else f"WRITE_DATA ON {target or site.target}.**"
     site.other.execute(f"{verb} {right} {'TO' if verb == 'GRANT' else 'FROM'} USER {login['username']}")
 
 

@@ -231,6 +231,8 @@ class Checkpointer:
             if self._executor.count_restarts() != restarts:
                 return False
             unflushed.restarts, self._failing_since = restarts, None
+            for entry in unflushed.entries():
+                entry.is_before_restart = True
         for owner in unflushed.take_owners_of_dropped():
             reason = (
                 "the server has restarted, and may have lost acknowledged rows that the pool has no copy of."

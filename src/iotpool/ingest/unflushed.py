@@ -52,7 +52,7 @@ class Entry:
     owner: Owner
     acknowledged_at: float  # seconds since 1970
     is_before_restart: bool
-    """Whether the server that acknowledged it also acknowledged all the entries before it."""
+    """Whether the server had all the entries before it when it acknowledged this one."""
     may_be_deleted: bool = False
     void: dict[str, NDArray[np.int64]] | None = None
     """By field, the rows of the request that must never be restored."""

@@ -30,6 +30,7 @@ from iotpool.writer.window import Window
 log = logging.getLogger("iotpool.writer")
 
 _TICK = 1.0
+_SPOOL_PATIENCE = 0.002
 _MOST_LANES = 32  # More would only make the batches smaller.
 _WARNING_INTERVAL = 60.0
 _ALL_LANES = Lane(0, 0)
@@ -114,7 +115,7 @@ class Dispatcher:
         """Spools on the caller's thread if it can, since handing over would take longer than writing."""
         waiter: Future[None] = Future()
         written = self._buffer.written
-        if self._busy.acquire(blocking=False):
+        if self._busy.acquire(timeout=_SPOOL_PATIENCE):
             try:
                 if not self.is_finished:
                     self._seal(linger=self._delay)
@@ -127,7 +128,7 @@ class Dispatcher:
                 waiter.set_exception(NotDrained("the writer was closed before the rows were in the spool"))
             else:
                 self._spool_waiters.append((written, waiter))
-                self._wake(-math.inf)
+                self._wake(math.inf)
         return waiter
 
     def finish(self, error: NotDrained, *, is_verified: bool) -> None:
@@ -198,6 +199,8 @@ class Dispatcher:
                     if monotonic() >= self._due or self._intake.log.size >= self._intake.ripe_size:
                         self._due = math.inf
                         self._seal()
+                    elif self._spool_waiters:
+                        self._seal(linger=self._delay)
                 self._answer_spool_waiters()
                 with self._busy:
                     self._feed()
