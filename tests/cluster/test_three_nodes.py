@@ -118,6 +118,7 @@ def test_every_write_path_follows_advice(cluster, database, write, answers, monk
 
     monkeypatch.setattr(routing.Router, "send", send_alone)
     monkeypatch.setattr(routing, "FEWEST_CELLS_TO_SPLIT", 0)
+    monkeypatch.setattr("iotpool.protocol.tablets._FEW_CELLS", 0)
     target, rows = fresh_target(database), 100 if write is by_record else 5000
     with open_whole(cluster, database=database) as pool:
         for turn in range(5):  # leaders still move while a new cluster settles
