@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 from iotpool import DataError, PartialWrite, RowRecord, ServerError, SessionPool, Tablet
@@ -300,22 +299,3 @@ class TestOwnServer:
         finally:
             for pipe, *_ in list(tree.query("SHOW PIPES")):  # The server splits it in two.
                 tree.execute(f"DROP PIPE IF EXISTS {pipe}")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("database", [None, "test"], ids=["tree", "table"])
-def test_a_cluster_with_replicas_takes_files_only_for_new_devices(cluster, device, table, database, any_size):
-    target = table if database else device
-
-    def fleet(*units):
-        return pa.concat_tables(FRAME.append_column("unit", [[unit] * len(FRAME)]) for unit in units)
-
-    with SessionPool(cluster.urls, database=database, pool_size=1) as pool:
-        if database:
-            pool.execute(f"CREATE DATABASE IF NOT EXISTS {database}")
-        assert pool.write_frame(fleet("a", "b"), target, tags="unit").method == "tsfile"
-        assert pool.write_frame(fleet("c"), target, tags="unit").method == "tsfile"
-        falls_back(pool, target, "replicas", fleet("d", "b"), tags="unit")
-        assert len(values(pool, target if database else f"{target}.* align by device")) == 4 * len(FRAME)
-        pool.execute(f"DROP TABLE {target}" if database else f"DELETE TIMESERIES {target}.**")
-        falls_back(pool, target, "deletion", fleet("a"), tags="unit")

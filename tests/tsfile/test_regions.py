@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from iotpool import SessionPool
+from iotpool import DataError, SessionPool
 from iotpool.protocol.connection import Connection
 from iotpool.tsfile import thresholds
 from tests.support.bulk import WEEK, readings
-from tests.support.servers import fresh_name
+from tests.support.servers import fresh_name, quick_server
 
 UNITS = [*(f"u{number}" for number in range(58)), "it's", "\U0001f600"]
 
@@ -65,3 +65,34 @@ def test_a_large_device_gets_its_own_file_without_a_question(fresh, crash_server
     frame = readings(400, unit=UNITS[:4] * 100, v=np.arange(400.0))
     pool.write_frame(frame, target, tags="unit", method="tsfile")
     assert len(loads.files) == 4 and rewritten(crash_server, loads.files) == 0
+
+
+@pytest.mark.slow
+def test_a_file_goes_to_the_node_that_holds_its_region(loads, monkeypatch):
+    monkeypatch.setattr(thresholds, "asking_cost", lambda *_: 0)
+    with quick_server(heap="2G", data_nodes=2, settings={"data_replication_factor": 1}) as server:
+        for database, target in ((None, "root.db_a.t"), ("db_b", "t")):
+            loads.files.clear()
+            with SessionPool(server.urls, database=database, pool_size=1) as pool:
+                pool.write_frame(fleet(weeks=3), target, tags=["site", "unit"], method="tsfile")
+            assert len(loads.files) >= 1 + 3 * 2 and rewritten(server, loads.files[1:]) == 0
+
+
+@pytest.mark.slow
+def test_a_cluster_with_replicas_takes_files_only_for_new_devices():
+    def write(pool, target, units):
+        frame = readings(len(units), unit=list(units), v=np.ones(len(units)))
+        return pool.write_frame(frame, target, tags="unit", method="tsfile")
+
+    with quick_server(heap="2G", data_nodes=2) as server:
+        for database, target in ((None, "root.db_a.t"), ("db_b", "t")):
+            with SessionPool(server.urls, database=database, pool_size=1) as pool:
+                write(pool, target, "ab")
+                write(pool, target, "c")
+                with pytest.raises(DataError, match="an earlier write"):
+                    write(pool, target, "db")
+                source = target if database else f"{target}.* align by device"
+                assert len(list(pool.query(f"select v from {source}"))) == 3
+                pool.execute(f"DROP TABLE {target}" if database else f"DELETE TIMESERIES {target}.**")
+                with pytest.raises(DataError, match="a deletion"):
+                    write(pool, target, "a")

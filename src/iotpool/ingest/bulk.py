@@ -92,7 +92,8 @@ class BulkWrite:
     @property
     def durable(self) -> bool:
         """Whether all that was sent would survive a crash."""
-        return not self.exposed and (self._last_entry is None or self._last_entry <= self._log.flushed)
+        is_flushed = self._last_entry is None or self._last_entry <= self._log.flushed
+        return is_flushed and not (self.exposed or self._failure)
 
     @property
     def in_doubt(self) -> bool:
