@@ -6,9 +6,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from iotpool.cluster.executor import Executor
+from iotpool.cluster.executor import Executor, UrgentExecutor
 from iotpool.data.accumulate import RowAccumulator, to_batches
 from iotpool.data.batch import Batch, to_batch
 from iotpool.data.duplicates import overwriting_rows
@@ -28,7 +30,9 @@ from iotpool.query import statements
 from iotpool.query.result import Result
 from iotpool.schema.cache import SchemaCache
 from iotpool.schema.cast import Prepared
+from iotpool.schema.gaps import GapFiller
 from iotpool.schema.rejected import error_for
+from iotpool.schema.silent_casts import CastWatch
 
 if TYPE_CHECKING:
     from iotpool.ingest.bulk import BulkWrite, Durable
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("iotpool.calls")
 
 _COMMENTS = r"(?:\s|--[^\r\n]*+|/\*.*?\*/)*+"
+_ONLY_READS = re.compile(r"\s*(show|count|desc|explain|(select|with)(?!.*\binto\b))", re.I | re.S)
 _KEEPS_SCHEMA = re.compile(r"\s*(select|with|show|count|desc|explain|insert|flush|delete\s+from)", re.I)
 _DELETES = re.compile(rf"{_COMMENTS}(delete|drop|truncate|deactivate|alter)\b", re.I | re.S)
 _INSERTS = re.compile(rf"""{_COMMENTS}insert\s+into\s+((?:`[^`]*`|"[^"]*"|[^\s(`"])+)""", re.I | re.S)
@@ -52,6 +57,8 @@ class Client:
         # A borrowed session may USE another database, whose tables have the same names.
         self.schema: SchemaCache = parent.schema if parent and not self.table_model else SchemaCache()
         self.checkpointer: Checkpointer = parent.checkpointer if parent else Checkpointer(caller, self.schema)
+        self._gaps: GapFiller = parent._gaps if parent else GapFiller(partial(_recover, self.checkpointer))
+        self._casts: CastWatch = parent._casts if parent else CastWatch()
         self._inserter = self.inserter_on(caller)
         self._parent = parent
         self._files: FileLoader | None = None
@@ -71,14 +78,14 @@ class Client:
     def insert_record(self, target: str, record: RowRecord, *, wait: bool = True) -> bool:
         """Without ``wait``, sends nothing and returns False if no session is free."""
         clock = self._clock or self.clock
-        request = encode_record(target, record, clock, self.schema, self.tag_order, self.table_model)
+        encoded = encode_record(target, record, clock, self.schema, self.tag_order, self.table_model)
         try:
-            status = request and self._inserter.send_record(target, record, request, wait=wait)
+            is_stored = encoded is not None and self._inserter.send_record(record, encoded, wait=wait)
         except DataError:  # It exceeds a frame, and a batch can be cut.
-            status, wait = None, True
-        if not status and not wait and (request or not self.caller.pool.stats().idle):
+            is_stored, wait = False, True
+        if is_stored is None or not (is_stored or wait or self.caller.pool.stats().idle):
             return False
-        if not status or not status.ok:
+        if not is_stored:
             self.insert_records([(target, record)])
         return True
 
@@ -121,11 +128,14 @@ class Client:
                 stack.callback(executor.stop)  # After Ctrl-C, no thread may go on reading the user's arrays.
                 rejected = self.inserter_on(executor).write(batches, sender)
         if rejected:
+            self._inserter.report_casts(if_due=True)
             for cells in rejected:
                 if locate and isinstance(cells.error, DataError) and cells.error.row is not None:
                     cells.error.row = locate(cells.batch.source, cells.error.row)
             rejected.sort(key=lambda cells: getattr(cells.error, "row", None) or 0)
             raise error_for(rejected, sum(batch.points() for batch in batches))
+        if error := self._inserter.check_casts(if_due=True):
+            raise error
 
     def prepare(self, batches: Sequence[Batch]) -> Prepared:
         """Casts batches to the types of their series, and sends no rows."""
@@ -141,9 +151,22 @@ class Client:
         )
 
     def inserter_on(self, executor: Executor, owner: Owner | None = None) -> Inserter:
-        return Inserter(executor, self.schema, self.checkpointer.log, owner or self.checkpointer.owner)
+        """For plain inserts or, with an ``owner``, for a writer, which is told of its own silent casts."""
+        owner, casts = (owner, CastWatch()) if owner else (self.checkpointer.owner, self._casts)
+        return Inserter(executor, self.schema, self.checkpointer.log, owner, self._gaps, casts)
+
+    def check_casts(self) -> None:
+        """Keeps a failure for the plain inserts and bulk writes that the server may have cast."""
+        executor = self.caller
+        if self._parent is None:  # Neither a busy pool nor an outage may hold up the caller.
+            executor = UrgentExecutor(executor.settings, executor.cluster)
+            executor.deadline = monotonic()
+        if not executor.is_cut_off:
+            self.inserter_on(executor).report_casts(if_due=False)
 
     def close(self) -> None:
+        if self._parent is not None and self.caller.database != self._parent.caller.database:
+            self.check_casts()  # The pool looks only into its own database.
         if self._files is not None:
             self._files.close()
         self.caller.close()
@@ -171,12 +194,16 @@ class Client:
     @contextmanager
     def _running(self, sql: str) -> Iterator[None]:
         """Keeps the log and the cached types true to what a statement does."""
+        if not _KEEPS_SCHEMA.match(str(sql)):
+            self.check_casts()  # Later, the statement would seem the cause.
         try:
             with self.checkpointer.deleting() if _DELETES.match(str(sql)) else nullcontext():
                 yield
             if (insert := _INSERTS.match(str(sql))) and self.caller.table_dialect == self.table_model:
                 self.checkpointer.log.note_statement(self._place_of(insert[1]), self.checkpointer.owner)
         finally:
+            if not _ONLY_READS.match(str(sql)):
+                self._gaps.forget()
             if not _KEEPS_SCHEMA.match(str(sql)):
                 for client in filter(None, (self, self._parent)):
                     client.schema.clear()
@@ -189,3 +216,10 @@ class Client:
         with suppress(DataError):
             return device_path(target)
         return target
+
+
+def _recover(checkpointer: Checkpointer) -> bool:
+    """Restores what a crash has taken. Returns whether there may have been one."""
+    is_in_doubt = checkpointer.is_in_doubt
+    checkpointer.recover()
+    return is_in_doubt

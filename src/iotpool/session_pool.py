@@ -236,6 +236,7 @@ class SessionPool(Session):
             writer.flush()
         if not checkpointer.checkpoint():
             checkpointer.require_flush()
+        self.client.check_casts()
         checkpointer.raise_failures()
 
     def close(self) -> None:
@@ -273,6 +274,8 @@ class SessionPool(Session):
             if self._is_disconnected and checkpointer.log.size:
                 with suppress(Error):
                     self.reconnect()
+            if not is_in_a_hurry:
+                self.client.check_casts()
             checkpointer.save(monotonic() + _HURRIED_SECONDS if is_in_a_hurry else None)
         except Error as error:
             if not is_in_a_hurry:
@@ -316,6 +319,7 @@ class SessionPool(Session):
 
 def _checkpoint_at_exit(client: Client) -> None:
     try:
+        client.check_casts()
         client.checkpointer.save(exit_deadline(EXIT_PATIENCE))
     except Error as error:
         log.error("at exit, %s", error)

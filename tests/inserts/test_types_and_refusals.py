@@ -72,22 +72,6 @@ def test_the_first_type_declared_in_a_call_decides_for_all_of_it(place):
     assert place.read("v") == [(1, 1.0)]
 
 
-def test_the_loser_of_a_race_to_make_a_series_changes_no_value(place, monkeypatch):
-    inserter, rivals = place.pool.client.inserter, [RowRecord(1, {"v": "text"})]
-    requests = inserter.requests
-
-    def after_a_rival(batches):
-        if rivals:
-            with place.other_pool() as other:
-                other.insert_record(place.target, rivals.pop())
-        return requests(batches)
-
-    monkeypatch.setattr(inserter, "requests", after_a_rival)
-    with pytest.raises(PartialCast):
-        place.pool.insert_record(place.target, RowRecord(2, {"v": 0.5, "w": 2}))
-    assert place.read("v", "w") == [(1, "text", None), (2, None, 2)]
-
-
 @pytest.mark.parametrize(("first", "kind", "then"), [(1, "DOUBLE", 0.5), (0.5, "INT32", 7), (1, "TEXT", "a")])
 def test_a_series_that_another_client_made_anew_is_noticed(place, first, kind, then):
     place.pool.insert_record(place.target, RowRecord(1, {"v": first}))
@@ -179,8 +163,9 @@ def test_expired_rows_are_reported_and_live_ones_stored(place):
     place.pool.execute(ttl.format(place.target))
     now = int(time.time() * 1000)
     times = np.concatenate([np.arange(20_000), now + np.arange(50)])
-    refusals = place.pool.client.inserter.write(
-        [place.pool.client.to_batch(Tablet(place.target, times, {"v": times}))]
+    client = place.pool.client
+    refusals = client.inserter_on(client.caller).write(
+        [client.to_batch(Tablet(place.target, times, {"v": times}))]
     )
     assert sorted(row for refusal in refusals for row in refusal.rows) == list(range(20_000))
     with pytest.raises(PartialWrite) as caught:

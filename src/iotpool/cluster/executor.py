@@ -148,6 +148,9 @@ class Executor:
         lease = self._borrow(self._retry(False, deadline).seconds_left, None)
         return PinnedExecutor(self, _Hold(lease, self._home), owns_hold=True)
 
+    def release_session(self) -> None:
+        """Before a long wait: lets others use a session that this holds. The next call borrows one again."""
+
     def pinned(self) -> closing["PinnedExecutor"]:
         return closing(self.pin())
 
@@ -359,6 +362,16 @@ class PinnedExecutor(Executor):
                 if (lease := self._let_go()) is not None:
                     with suppress(Error):  # In a forked child, the lease is the parent's to end.
                         self._end(lease, keep=True)
+
+    def release_session(self) -> None:
+        hold = self._hold
+        if hold.lock.acquire(blocking=False):
+            try:
+                if (lease := hold.lease) is not None and not lease.value.open_queries:
+                    hold.lease = None
+                    self._end(lease, keep=True)
+            finally:
+                hold.lock.release()
 
     def abandon(self) -> None:
         """Has the session replaced, without waiting or I/O, so that a finalizer may call it."""

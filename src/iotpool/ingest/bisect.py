@@ -107,7 +107,7 @@ class Bisection:
 
 def _is_about_alignment(error: ServerError) -> bool:
     """IoTDB 1.3.3 has no code of its own for it."""
-    return error.code == _WRONG_ALIGNMENT or "aligned interface" in str(error)
+    return error.code == _WRONG_ALIGNMENT or "aligned interface" in str(error) or "code:609" in str(error)
 
 
 def _split(group: Group, code: int | None) -> Sequence[Group]:

@@ -1,7 +1,7 @@
 """A bulk write: the batches of one frame or import, sent as tablets or as TsFiles, whichever is quicker."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -57,7 +57,10 @@ class BulkWrite:
         self._wanted, self._flushes, self._on_done = method, bool(durable), on_done
         self._heir, self._owner = inserter.owner, Owner(self._note_failure, is_in_progress=True)
         self._executor = executor = inserter.executor.stoppable()
-        self._inserter = Inserter(executor, inserter.schema, self._log, self._owner)
+        self._inserter = inserter.twin(executor, self._owner)
+        self._unfilled = inserter.twin(executor, self._owner, fills=False)
+        self._burst = ExitStack()  # What is known of stored rows holds for the whole write.
+        self._burst.enter_context(inserter.gaps.writing(executor, ()))
         self._sender = Sender("insert", lambda: _FILES_IN_FLIGHT if self._loading else executor.width)
         self._planner = files.planner()
         self._first_entry = self._log.end
@@ -112,7 +115,7 @@ class BulkWrite:
         if as_files != bool(self._loading):
             self.drain()
         if as_files:
-            self._send_files(prepared.batches)
+            self._fill_and_send_files(prepared.batches)
         else:
             self._inserter.submit(prepared, self._sender, self._on_inserted)
         if prepared.creates:  # The next lookup would take a series that is still being made for missing.
@@ -142,6 +145,8 @@ class BulkWrite:
             self._checkpointer.recover()
         if self._failure is not None:
             raise self._failure.as_error()
+        if error := self._inserter.check_casts(if_due=True):
+            raise error
         return self.durable
 
     def send_all_again(self, windows: Iterable[Sequence[Batch]]) -> None:
@@ -156,6 +161,7 @@ class BulkWrite:
         self._executor.stop()
         self._sender.close()
         self._files.close_idle()
+        self._burst.close()
         self._log.hand_over(self._owner, self._heir, since=self._first_entry)
         if self._loading:
             self._log.before_next_write[self] = self._end_load
@@ -191,6 +197,33 @@ class BulkWrite:
             self._ineligible = reason
         return not reason
 
+    def _fill_and_send_files(self, batches: Sequence[Batch]) -> None:
+        """Rows that leave gaps in stored rows go part by part, each loaded before the next is filled."""
+        inserter, rejected, refused = self._inserter, list[RejectedCells](), list[RejectedCells]()
+        with inserter.filled(batches, before_reading=self.drain) as parts:
+            if parts is not None:
+                write = BulkWrite(
+                    self._unfilled,
+                    self._checkpointer,
+                    self._files,
+                    method=self._wanted,
+                    durable=False,
+                    on_done=lambda _, cells: refused.extend(cells),
+                )
+                with closing(write):
+                    for given, filled in parts:
+                        write.send(Prepared([filled]))
+                        write.drain()
+                        rejected += self._unfilled.write([given]) if refused else []
+                        refused.clear()
+                self._has_loaded |= write._has_loaded
+                self._ineligible = write._ineligible or self._ineligible
+                self._last_entry = self._last_entry if write.durable else self._log.end
+        if parts is None:
+            self._send_files(batches)
+        else:
+            self._on_done(batches, rejected)
+
     def _send_files(self, batches: Sequence[Batch]) -> None:
         plan = self._planner.plan(batches)
         database = self._executor.database
@@ -221,7 +254,7 @@ class BulkWrite:
         self._sender.wait()
         self._checkpointer.flush_late_rows(self._loading)
         for group in () if self._refusal else self._inserter.requests(batches):
-            if rejected := self._inserter.send(group):
+            if rejected := self._unfilled.send(group):
                 self._refusal = f"the server refused the rows that go ahead of a file: {rejected[0].reason}"
                 break
         self._checkpointer.checkpoint()
@@ -232,7 +265,8 @@ class BulkWrite:
         executor, retry = self._executor, self._executor.retry()
         while not (self._refusal or executor.is_stopped):
             try:
-                self._files.upload(file.data, lambda: not executor.is_stopped)
+                with self._inserter.writing(file.parts):
+                    self._files.upload(file.data, lambda: not executor.is_stopped)
                 return True
             except Error as error:
                 if is_transient(error):

@@ -1,7 +1,8 @@
-"""Stores batches as tablets, one request at a time: casts, sends, logs, and judges the answer."""
+"""Stores batches as tablets, one request at a time: casts, fills, sends, logs, and judges the answer."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic
 
@@ -10,18 +11,22 @@ from iotpool.cluster.routing import Router
 from iotpool.data.batch import Batch
 from iotpool.data.names import sql_name
 from iotpool.data.rows import RowRecord
+from iotpool.errors import PartialCast
 from iotpool.ingest.bisect import Bisection
-from iotpool.ingest.create_series import founding_rows
+from iotpool.ingest.failures import Failure
+from iotpool.ingest.records import EncodedRecord
 from iotpool.ingest.sender import Points, Sender
 from iotpool.ingest.unflushed import Owner, UnflushedLog
 from iotpool.protocol import versions
 from iotpool.protocol.status import NO_DATABASE, SEVERAL_ERRORS, UNCLASSIFIED, WRONG_TYPE, Status
 from iotpool.protocol.structs import TSStatus
-from iotpool.protocol.tablets import Group, encode, is_small
+from iotpool.protocol.tablets import Group, encode, is_small, without_null_rows
 from iotpool.query.statements import execute
 from iotpool.schema.cache import SchemaCache, targets_of
 from iotpool.schema.cast import Prepared, prepare
+from iotpool.schema.gaps import GapFiller, Parts, device_key, live_times
 from iotpool.schema.rejected import RejectedCells
+from iotpool.schema.silent_casts import CastWatch
 
 _NOTHING_TO_SEND = Status(TSStatus(200))
 
@@ -33,11 +38,26 @@ class Inserter:
     """The way of every tablet to the server. What it stores enters the pool's log under ``owner``."""
 
     def __init__(
-        self, executor: Executor, schema: SchemaCache, unflushed: UnflushedLog, owner: Owner
+        self,
+        executor: Executor,
+        schema: SchemaCache,
+        unflushed: UnflushedLog,
+        owner: Owner,
+        gaps: GapFiller | None = None,
+        casts: CastWatch | None = None,
     ) -> None:
+        """``gaps`` is the pool's, and ``casts`` belongs to those who are told of a silent cast together."""
         self.executor, self.schema = executor, schema
         self._log, self.owner = unflushed, owner
+        self.gaps, self.casts = gaps or GapFiller(), casts or CastWatch()
+        self.fills = True
         self._router = Router(executor)
+
+    def twin(self, executor: Executor, owner: Owner, *, fills: bool = True) -> "Inserter":
+        """Without ``fills``, for rows that are filled already, or that filling must not wait for."""
+        twin = Inserter(executor, self.schema, self._log, owner, self.gaps, self.casts)
+        twin.fills = fills and self.fills
+        return twin
 
     def prepare(self, batches: Sequence[Batch]) -> Prepared:
         """Looks types up and casts, sending nothing. No cell is refused on the word of an old lookup."""
@@ -55,17 +75,21 @@ class Inserter:
 
     def submit(self, prepared: Prepared, sender: Sender | None, on_done: OnDone) -> None:
         """Returns with the last requests still in flight, if there is a ``sender`` and there are several."""
-        send = self._cast_again_and_send if self._create_series(prepared) else self.send
+        if prepared.creates:
+            new = prepared.new_series
+            self._log.note_created(
+                {target: frozenset(part.names) for part in new for target in targets_of(part)}
+            )
         groups = self.requests(prepared.batches)
         first = list(itertools.islice(groups, 2))
         if sender is not None and sender.is_idle and len(first) < 2:
             sender = None  # A lone request is quicker from this thread.
         for group in itertools.chain(first, groups):
             if sender is None:
-                on_done(group, send(group))
+                on_done(group, self.send(group))
             else:
                 sender.wait(at_most=self.executor.width)
-                sender.submit(partial(send, group), Points(group), partial(on_done, group))
+                sender.submit(partial(self.send, group), Points(group), partial(on_done, group))
 
     def requests(self, batches: Sequence[Batch]) -> Iterator[Group]:
         """Prepared batches as groups for `send`, in order."""
@@ -76,6 +100,39 @@ class Inserter:
 
     def send(self, group: Group) -> list[RejectedCells]:
         """Sends one group from `requests`. After a refusal, it stores what it can and names the rest."""
+        with self.filled(group) as parts:
+            if parts is None:
+                return self._store(group)
+            rejected = []
+            for given, filled in parts:
+                # A refusal may be for a value that was filled in, and must name the caller's own rows.
+                if filled is given or any(map(self._store, self.requests([filled]))):
+                    rejected += self._store([given])
+            return rejected
+
+    def filled(
+        self, batches: Sequence[Batch], before_reading: Callable[[], object] = bool
+    ) -> AbstractContextManager[Parts | None]:
+        """See `GapFiller.filled`."""
+        if not self.fills:
+            return nullcontext()
+        return self.gaps.filled(self.executor, self.schema, batches, before_reading)
+
+    def writing(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
+        """Keeps filling away from the targets of batches that are stored by other means than `send`."""
+        targets = {(self.executor.database, target) for batch in batches for target in targets_of(batch)}
+        return self.gaps.writing(self.executor, targets) if self.fills else nullcontext()
+
+    def check_casts(self, *, if_due: bool) -> PartialCast | None:
+        """The error for writes that the server may have cast since the last check, if there are any."""
+        return self.casts.check(self.executor, self.schema, if_due=if_due)
+
+    def report_casts(self, *, if_due: bool) -> None:
+        """Tells the owner what `check_casts` finds."""
+        if error := self.check_casts(if_due=if_due):
+            self.owner.on_failure(Failure(error))
+
+    def _store(self, group: Group) -> list[RejectedCells]:
         status = self._attempt(group)
         if status is not None and status.ok:
             return []
@@ -96,40 +153,40 @@ class Inserter:
             bisection.narrow(group, status)
         return bisection.rejected
 
-    def send_record(self, target: str, record: RowRecord, request: bytes, *, wait: bool) -> Status | None:
-        """Sends the request of a lone record. Without ``wait``, returns None if no session is free."""
-        send = partial(self._router.send_record, target, record, request, wait=wait)
-        return self._log.write(send, request, self.executor.database, (target,), self.owner)
+    def send_record(self, record: RowRecord, encoded: EncodedRecord, *, wait: bool) -> bool | None:
+        """True if a lone record is stored, and False if it must take the way of a batch.
+
+        Without ``wait``, returns None if no session is free.
+        """
+        request, name, tick, fields, tags, columns = encoded
+        database = self.executor.database
+        if self.casts.is_due:
+            return False
+        target, is_live = (database, name), tick in live_times(self.executor.server.precision)
+        device = device_key(target, tags) if database else target
+        try:
+            if not (is_live or self.gaps.enter_record(target, device, tick, fields)):
+                return False
+            send = partial(self._router.send_record, name, record, request, wait=wait)
+            status = self._log.write(send, request, database, (name,), self.owner)
+        finally:
+            if not is_live:
+                self.gaps.leave()
+        if status is not None and status.ok:
+            self.casts.note(database, columns, (name,), tick, tick)
+        return None if status is None else status.ok
 
     def _attempt(self, group: Group) -> Status | None:
         """None if the group proves too large for a request."""
         executor = self.executor
-        request = encode(group, executor.server.frame_limit)
+        if not executor.server.has(versions.NULL_ROWS):
+            group = list(without_null_rows(group))
+        request = encode(group, executor.server.frame_limit) if group else b""
         if not request:
             return None if request is None else _NOTHING_TO_SEND
         send = partial(self._router.send, group, executor.cluster.link.shrink(executor, request))
         devices = [path for batch in group for path in targets_of(batch)]
         status = self._log.write(send, request, executor.database, devices, self.owner)
         if status is not None and status.ok:
-            self.schema.learn(group)
+            self.casts.note_batches(executor.database, group, creates=self.schema.learn(group))
         return status
-
-    def _cast_again_and_send(self, group: Group) -> list[RejectedCells]:
-        prepared = self.prepare(group)
-        for again in self.requests(prepared.batches):
-            prepared.refusals += self.send(again)
-        return prepared.refusals
-
-    def _create_series(self, prepared: Prepared) -> bool:
-        """Makes new series with nulls, so that the loser of a race hears of it. True if it did."""
-        if not prepared.creates:
-            return False
-        new = {
-            target: frozenset(batch.names) for batch in prepared.new_series for target in targets_of(batch)
-        }
-        self._log.note_created(new)
-        founders = founding_rows(prepared.new_series)
-        for group in self.requests(founders):
-            self.send(group)  # What the server refuses now, it will refuse again with the values.
-        self.schema.forget(founders)
-        return bool(founders)

@@ -67,6 +67,7 @@ def store_rows(inserter: Inserter, rows: RowLog, write: Write | None = None) -> 
             rows.heads()[1]
         ]
         return _store_apart(inserter, rows, [is_first.tolist(), (~is_first).tolist()], write)
+    inserter.report_casts(if_due=True)
     denied = _denied_targets(inserter, outcome.batches, rejected)
     for cells in rejected:
         for row in cells.rows.tolist():

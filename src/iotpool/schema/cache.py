@@ -145,6 +145,7 @@ class SchemaCache:
             # Another thread may change an entry meanwhile.
             olds = [entry.series if entry else None for entry in entries]
             unknown = {old: _unknown_columns(batch, old) for old in set(olds) if old}
+            has_made |= None in olds
             if not any(unknown.values()):
                 continue
             if batch.devices.table is not None:

@@ -51,9 +51,9 @@ class Rules:
     """What a cast must know of the pool and its server."""
 
     frame_limit: int
-    whole_numbers: int = DataType.DOUBLE
-    can_alter: bool = False
-    database: str | None = None
+    whole_numbers: int
+    can_alter: bool
+    database: str | None
 
     @property
     def largest_cell(self) -> int:
@@ -65,7 +65,7 @@ def prepare(executor: Executor, schema: SchemaCache, batches: Sequence[Batch]) -
     server = executor.server
     batches = [batch for batch in batches if batch.rows and (batch.names or batch.devices.attribute_names)]
     series = schema.shared(targets_of(batches[0])) if len(batches) == 1 else None
-    if series and (ready := as_stored(batches[0], series, server.frame_limit)):
+    if series and (ready := _as_stored(batches[0], series, server.frame_limit)):
         return Prepared([ready])
     whole_numbers = DataType[executor.settings.whole_numbers]
     rules = Rules(server.frame_limit, whole_numbers, server.has(versions.ALTER_DATA_TYPE), executor.database)
@@ -77,7 +77,7 @@ def prepare(executor: Executor, schema: SchemaCache, batches: Sequence[Batch]) -
     return prepared
 
 
-def as_stored(batch: Batch, series: Series, frame_limit: int) -> Batch | None:
+def _as_stored(batch: Batch, series: Series, frame_limit: int) -> Batch | None:
     """The short way, for a batch whose series all exist and take all its values. Else None."""
     ready = batch.cast(series.types, frame_limit - _ENVELOPE)
     if ready is None or batch.devices.table is None:
@@ -87,13 +87,10 @@ def as_stored(batch: Batch, series: Series, frame_limit: int) -> Batch | None:
     return ready.replace(kept=frozenset(batch.names[:1]))
 
 
-def conform(batches: Sequence[Batch], entries: Mapping[str, Entry], frame_limit: int) -> Prepared:
-    return cast(batches, entries, Rules(frame_limit))
-
-
 def cast(batches: Sequence[Batch], entries: Mapping[str, Entry], rules: Rules) -> Prepared:
     """Casts the batches to the types in ``entries``. Devices of a batch that differ in them are parted."""
     prepared = Prepared()
+    batches = [_with_a_field(batch, batches, entries) for batch in batches]
     new_types = _new_types(batches, rules)
     for batch in batches:
         alike = defaultdict(list)
@@ -105,6 +102,20 @@ def cast(batches: Sequence[Batch], entries: Mapping[str, Entry], rules: Rules) -
             part = batch.replace(runs=None if len(alike) == 1 else batch.runs[runs], aligned=aligned)
             _cast_part(prepared, part, series, dict(types), casts, rules)
     return prepared
+
+
+def _with_a_field(batch: Batch, batches: Sequence[Batch], entries: Mapping[str, Entry]) -> Batch:
+    """Attributes need a field. If a new table gets its first from another batch, this adds it, as nulls."""
+    table = batch.devices.table
+    if not (table and batch.devices.attribute_names) or entries[table].series.types or batch.points():
+        return batch
+    for other in batches:
+        for name, column in zip(other.names, other.columns, strict=True):
+            if other.devices.table == table and column.null_count < len(column):
+                columns = dict(zip(batch.names, batch.columns, strict=True))
+                columns[name] = Column.nulls(len(batch.times), column.type)
+                return batch.replace(names=columns, columns=columns.values())
+    return batch
 
 
 def _cast_part(

@@ -18,6 +18,7 @@ import numpy as np
 
 from iotpool._core.columns.concat import join_columns
 from iotpool._core.columns.dedupe import number_moments, take
+from iotpool._core.columns.values import is_null
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch, Column
 from iotpool.data.names import sql_path
@@ -28,7 +29,7 @@ from iotpool.pool.process import after_fork
 from iotpool.protocol.status import TransientError
 from iotpool.schema import introspect
 from iotpool.schema.cache import MAX_TARGETS, SchemaCache
-from iotpool.schema.readback import stored_cells
+from iotpool.schema.readback import stored_cells, table_has_rows_within
 
 log = logging.getLogger("iotpool.calls")
 
@@ -40,9 +41,16 @@ _LONGEST_BURST = 60.0
 # One question about a whole family of devices serves many requests, unless it has this many times more.
 _VAST_FAMILY = 100
 _CELLS_A_PART = 2_000_000
+_LAST_TIME = 2**63 - 1
 
 Target = tuple[str | None, str]
 """A database and a table, or None and a device's path."""
+
+
+Parts = Iterator[tuple[Batch, Batch]]
+"""Parts of the batches that were given, each with the batch to store in its place."""
+
+_NO_SPAN = math.inf, -math.inf
 
 
 class _Run(NamedTuple):
@@ -60,72 +68,96 @@ class _Burst:
 
     def __init__(self) -> None:
         self.began = monotonic()
-        # From this time on the server had no row when asked. Infinite if it had one.
-        self.empty_from: dict[Target, float] = {}
-        # For each device, the latest time that the pool has written in this burst.
-        self.written_until: dict[Hashable, int] = {}
         self.fields: dict[Target, frozenset[str]] = {}
-        self.unreadable: set[Target] = set()
-        # For a pattern, a time and the devices that had rows from then on.
-        self._families: dict[str, tuple[int, set[str]]] = {}
+        # For each device, the first and last time that the pool has written, and that it has written twice.
+        self.written: dict[Hashable, tuple[float, float]] = {}
+        self._rewritten: dict[Hashable, tuple[float, float]] = {}
+        # From this time on the server had no row when it was asked.
+        self._empty_from: dict[Target, float] = {}
+        self._not_empty: set[Target] = set()
+        self._families: dict[str, tuple[int, int, set[str]]] = {}  # the last answer for each pattern
+        self._unreadable: set[Target] = set()
+        # One thread asks at a time. A second would find the rows that the first has written meanwhile.
+        self.asking = threading.Lock()
 
-    def may_have_rows(self, target: Target, device: Hashable, first: int) -> bool:
-        """Whether there may be rows to read from this time on."""
-        is_empty = self.written_until.get(device, -math.inf) < first >= self.empty_from.get(target, math.inf)
-        return not (is_empty or target in self.unreadable)
+    def is_safe(self, target: Target, device: Hashable, first: int, last: int) -> bool:
+        """Whether no row of this span can have been corrected, or we could not read it anyway."""
+        if first < self._empty_from.get(target, math.inf):
+            return target in self._unreadable
+        start, end = self._rewritten.get(device, _NO_SPAN)
+        return last < start or end < first
 
-    def note_write(self, target: Target, device: Hashable, last: int, names: Collection[str]) -> None:
-        self.written_until[device] = max(last, self.written_until.get(device, last))
+    def note_write(
+        self, target: Target, device: Hashable, first: int, last: int, names: Collection[str]
+    ) -> bool:
+        """Returns whether the span overlaps that of the pool's earlier writes."""
+        start, end = self.written.get(device, _NO_SPAN)
+        self.written[device] = min(start, first), max(end, last)
+        if overlaps := first <= end and start <= last:
+            twice = self._rewritten.get(device, _NO_SPAN)
+            self._rewritten[device] = min(twice[0], max(start, first)), max(twice[1], min(end, last))
         if (fields := self.fields.get(target)) is not None and not fields.issuperset(names):
             self.fields[target] = fields.union(names)
+        return overlaps
 
-    def ask_for_rows(self, executor: Executor, schema: SchemaCache, runs: Iterable[_Run]) -> None:
-        """Finds out for the target of each run, unless that is known, whether it has rows from then on."""
-        known = self.empty_from
-        runs = [run for run in runs if run.target not in known or run.first < known[run.target] < math.inf]
+    def unasked(self, runs: Iterable[_Run]) -> list[_Run]:
+        runs = [run for run in runs if run.first < self._empty_from.get(run.target, math.inf)]
+        return [run for run in runs if run.target not in self._not_empty]
+
+    def ask_onward(self, executor: Executor, schema: SchemaCache, runs: Sequence[_Run]) -> None:
+        """Finds out which of the runs' targets have no row from their first time on."""
         since, targets = min((run.first for run in runs), default=0), {run.target for run in runs}
         if executor.database is None:
-            for pattern, paths in introspect.families(path for _, path in targets):
-                start, with_rows = self._ask_family(executor, pattern, paths, since)
-                known.update({(None, path): math.inf if path in with_rows else start for path in paths})
+            with_rows = self.devices_with_rows(executor, [path for _, path in targets], since, _LAST_TIME)
+            self._not_empty.update(target for target in targets if target[1] in with_rows)
+            self._empty_from.update({target: since for target in targets if target[1] not in with_rows})
             return
         for target in targets:
             series = schema.table(executor, target[1])
             self.fields[target] = frozenset(series.types)
             try:
-                has_rows = series.types and introspect.table_has_rows(executor, target[1], series.time, since)
+                if series.types and introspect.table_has_rows(executor, target[1], series.time, since):
+                    self._not_empty.add(target)
+                else:
+                    self._empty_from[target] = since if series.types else -math.inf
             except AuthError:
-                self.unreadable.add(target)
-                has_rows = True
-            known[target] = math.inf if has_rows else since if series.types else -math.inf
+                self._not_empty.add(target)
+                self._unreadable.add(target)
 
-    def _ask_family(
-        self, executor: Executor, pattern: str, paths: Sequence[str], since: int
-    ) -> tuple[int, set[str]]:
-        if pattern not in self._families or since < self._families[pattern][0]:
-            is_few = len(paths) <= introspect.FEW_DEVICES
-            if is_few or introspect.has_more_devices(executor, pattern, _VAST_FAMILY * len(paths)):
-                return since, introspect.devices_with_rows(executor, list(map(sql_path, paths)), since)
-            self._families[pattern] = since, introspect.devices_with_rows(executor, [pattern], since)
-        return self._families[pattern]
+    def devices_with_rows(self, executor: Executor, paths: Iterable[str], first: int, last: int) -> set[str]:
+        """At least those of some devices that have a row between two times, apart from this burst's rows."""
+        found: set[str] = set()
+        for pattern, members in introspect.families(paths):
+            start, end, with_rows = self._families.get(pattern, (0, -1, set()))
+            if not (start <= first and last <= end and (end == last or with_rows.isdisjoint(members))):
+                is_few = len(members) <= introspect.FEW_DEVICES
+                if is_few or introspect.has_more_devices(executor, pattern, _VAST_FAMILY * len(members)):
+                    with_rows = introspect.devices_with_rows(executor, [*map(sql_path, members)], first, last)
+                else:
+                    with_rows = introspect.devices_with_rows(executor, [pattern], first, last)
+                    self._families[pattern] = first, last, with_rows
+            found |= with_rows.intersection(members)
+        return found
 
 
 class GapFiller:
     """Fills gaps for all the writes of one pool.
 
     Filling reads values and writes them back. So while it works on a device or table, the pool's other writes
-    to that wait: it could else undo them.
+    to that wait: it could else undo them. ``recover`` restores what a crash has taken, and says if it had to.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recover: Callable[[], bool] = bool) -> None:
+        self._recover = recover
         self._reset()
         after_fork(self, GapFiller._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._burst = _Burst()
-        self._writing: dict[Target, int] = {}  # how many writes are under way, apart from filling
+        # The targets of each write under way that does not fill. Ctrl-C could leave a count wrong.
+        self._writing: dict[Hashable, Collection[Target]] = {}
         self._filling: set[Target] = set()
         self._last_write = 0.0
 
@@ -135,81 +167,86 @@ class GapFiller:
 
     @contextmanager
     def filled(
-        self, executor: Executor, schema: SchemaCache, batches: Sequence[Batch]
-    ) -> Iterator[Iterator[Batch] | None]:
+        self,
+        executor: Executor,
+        schema: SchemaCache,
+        batches: Sequence[Batch],
+        before_reading: Callable[[], object],
+    ) -> Iterator[Parts | None]:
         """Store prepared batches inside this. It gives None if they need no filling.
 
-        Otherwise it gives batches to store in their place, each before the next is asked for.
+        Otherwise it gives their parts, each of which must be stored before the next is asked for.
+        ``before_reading`` must then wait for the caller's earlier writes.
         """
         live = live_times(executor.server.precision)
         runs = [_runs_of(batch, executor.database, live) for batch in batches]
         if not (targets := {run.target for each in runs for run in each}):
             yield None
             return
-        with self._changed:
-            self._changed.wait_for(lambda: self._filling.isdisjoint(targets))
-            burst = self._current_burst()
-            for target in targets:
-                self._writing[target] = self._writing.get(target, 0) + 1
-        try:
-            suspects = self._runs_with_gaps(executor, schema, burst, batches, runs)
+        with self.writing(executor, targets):
+            suspects = self._suspects(executor, schema, batches, runs)
             if not any(suspects):
                 yield None
                 return
+        before_reading()
+        with self._alone(executor, targets):
+            yield self._filled_parts(executor, schema, batches, suspects, live)
+
+    @contextmanager
+    def writing(self, executor: Executor, targets: Collection[Target]) -> Iterator[None]:
+        """Keeps filling away from these targets, and the burst from ending."""
+        token = object()
+        try:
+            with self._changed:
+                self._wait(executor, lambda: self._filling.isdisjoint(targets))
+                self._end_burst_if_due()
+                self._writing[token] = targets
+            yield
         finally:
-            self.leave(targets)
-        with self._alone(targets):
-            yield _filled_parts(executor, schema, batches, suspects, live)
+            self.leave(token)
 
-    def enter_record(
-        self,
-        target: Target,
-        device: Hashable,
-        tick: int,
-        names: Collection[str],
-        given: Callable[[], set[str]],
-    ) -> bool:
-        """Whether a lone row that is not live is known to need no filling. If so, call `leave` after it.
-
-        ``given`` tells which of its ``names`` have a value.
-        """
+    def enter_record(self, target: Target, device: Hashable, tick: int, fields: Mapping[str, object]) -> bool:
+        """Whether a lone row that is not live is known to need no filling. `leave` must follow."""
         with self._lock:
-            burst = self._current_burst()
+            self._end_burst_if_due()
+            burst = self._burst
             if target in self._filling:
                 return False
-            if burst.may_have_rows(target, device, tick):
-                fields = burst.fields.get(target)
-                if fields is None or not fields <= given():
+            if not burst.is_safe(target, device, tick, tick):
+                stored = burst.fields.get(target)
+                if stored is None or any(is_null(fields.get(name)) for name in stored):
                     return False
-            burst.note_write(target, device, tick, names)
-            self._writing[target] = self._writing.get(target, 0) + 1
+            burst.note_write(target, device, tick, tick, fields)
+            self._writing[threading.get_ident()] = (target,)
             return True
 
-    def leave(self, targets: Iterable[Target]) -> None:
+    def leave(self, token: Hashable = None) -> None:
         with self._lock:
-            for target in targets:
-                if others := self._writing.pop(target, 1) - 1:
-                    self._writing[target] = others
+            self._writing.pop(token or threading.get_ident(), None)
             self._last_write = monotonic()
             if self._filling:
                 self._changed.notify_all()
 
-    def _current_burst(self) -> _Burst:
+    def _end_burst_if_due(self) -> None:
         now, burst = monotonic(), self._burst
         has_paused = not (self._writing or self._filling) and now > self._last_write + _PAUSE_SECONDS
-        if has_paused or now > burst.began + _LONGEST_BURST or len(burst.written_until) > MAX_TARGETS:
+        if has_paused or now > burst.began + _LONGEST_BURST or len(burst.written) > MAX_TARGETS:
             self._burst, self._last_write = _Burst(), now
-        return self._burst
+
+    def _wait(self, executor: Executor, is_ready: Callable[[], bool]) -> None:
+        if not is_ready():
+            executor.release_session()  # The write that is waited for may need it.
+            self._changed.wait_for(is_ready)
 
     @contextmanager
-    def _alone(self, targets: set[Target]) -> Iterator[None]:
+    def _alone(self, executor: Executor, targets: set[Target]) -> Iterator[None]:
         """Waits for the other writes to these targets, and keeps new ones waiting."""
         with self._changed:
-            self._changed.wait_for(lambda: self._filling.isdisjoint(targets))
+            self._wait(executor, lambda: self._filling.isdisjoint(targets))
             self._filling |= targets
         try:
             with self._changed:
-                self._changed.wait_for(lambda: targets.isdisjoint(self._writing))
+                self._wait(executor, lambda: all(map(targets.isdisjoint, self._writing.values())))
             yield
         finally:
             with self._changed:
@@ -217,31 +254,50 @@ class GapFiller:
                 self._last_write = monotonic()
                 self._changed.notify_all()
 
-    def _runs_with_gaps(
+    def _suspects(
+        self, executor: Executor, schema: SchemaCache, batches: Sequence[Batch], runs: Sequence[list[_Run]]
+    ) -> list[list[int]]:
+        """For each batch, the runs that may leave a gap in a stored row. Notes all runs as written."""
+        burst = self._burst
+        if unasked := burst.unasked(run for each in runs for run in each):
+            if burst.asking.locked():
+                executor.release_session()
+            with burst.asking, _unless_refused():
+                burst.ask_onward(executor, schema, burst.unasked(unasked))
+        unsafe, over_our_own = [], set()
+        with self._lock:
+            for batch, each in zip(batches, runs, strict=True):
+                unsafe.append([run for run in each if not burst.is_safe(*run[1:])])
+                over_our_own.update([run for run in each if burst.note_write(*run[1:], batch.names)])
+        unknown = {run.target for each in unsafe for run in each if run.target not in burst.fields}
+        for name, fields in _all_fields(executor, schema, [name for _, name in unknown]).items():
+            burst.fields[executor.database, name] = frozenset(fields)
+        suspects = []
+        for batch, each in zip(batches, unsafe, strict=True):
+            incomplete = _incomplete(batch, each, burst.fields)
+            to_ask = [run for run in incomplete if run not in over_our_own]
+            found = _over_stored_rows(executor, schema, burst, batch, to_ask) if to_ask else []
+            suspects.append([run.number for run in (*found, *over_our_own.intersection(incomplete))])
+        return suspects
+
+    def _filled_parts(
         self,
         executor: Executor,
         schema: SchemaCache,
-        burst: _Burst,
         batches: Sequence[Batch],
-        runs: Sequence[list[_Run]],
-    ) -> list[list[int]]:
-        """For each batch, the runs that may leave a gap in a stored row. Notes all runs as written."""
-        with _unless_refused():
-            burst.ask_for_rows(executor, schema, (run for each in runs for run in each))
-        with self._lock:
-            over_rows = [
-                [run for run in each if burst.may_have_rows(run.target, run.device, run.first)]
-                for each in runs
-            ]
-            for batch, each in zip(batches, runs, strict=True):
-                for run in each:
-                    burst.note_write(run.target, run.device, run.last, batch.names)
-        unknown = {run.target for each in over_rows for run in each if run.target not in burst.fields}
-        for name, fields in _all_fields(executor, schema, [name for _, name in unknown]).items():
-            burst.fields[executor.database, name] = frozenset(fields)
-        return [
-            _incomplete(batch, each, burst.fields) for batch, each in zip(batches, over_rows, strict=True)
-        ]
+        suspects: Sequence[list[int]],
+        live: range,
+    ) -> Parts:
+        """One part after another, since what a part must be filled with may be in the one before it."""
+        for batch, runs in zip(batches, suspects, strict=True):
+            for part, fields in _parts(executor, schema, batch, runs):
+                filled = part
+                with _unless_refused():
+                    filled = _fill(executor, schema, part, fields, live) if fields else part
+                    # After a crash the server may show a value whose correction is still to be restored.
+                    if filled is not part and self._recover():
+                        filled = _fill(executor, schema, part, fields, live)
+                yield part, filled
 
 
 def live_times(precision: str) -> range:
@@ -292,39 +348,44 @@ def _all_fields(
     return {target: {} for target in targets}
 
 
-def _incomplete(batch: Batch, runs: Sequence[_Run], fields: Mapping[Target, frozenset[str]]) -> list[int]:
-    """The numbers of those of ``runs`` in which a row lacks a field of its target."""
+def _incomplete(batch: Batch, runs: list[_Run], fields: Mapping[Target, frozenset[str]]) -> list[_Run]:
+    """Those of ``runs`` in which a row lacks a field of its target."""
     if not runs:
         return []
     is_full = batch.value_counts() == (batch.runs[:, 2] - batch.runs[:, 1])[:, None]
     names = np.array(batch.names, object)
-    return [run.number for run in runs if not fields[run.target].issubset(names[is_full[run.number]])]
+    return [run for run in runs if not fields[run.target].issubset(names[is_full[run.number]])]
 
 
-def _filled_parts(
-    executor: Executor,
-    schema: SchemaCache,
-    batches: Sequence[Batch],
-    suspects: Sequence[list[int]],
-    live: range,
-) -> Iterator[Batch]:
-    """One part after another, since what a part must be filled with may be in the one before it."""
-    for batch, runs in zip(batches, suspects, strict=True):
-        devices = batch.devices
-        targets = {device: devices.table or devices.keys[device] for device in batch.runs[runs, 0].tolist()}
-        fields = _all_fields(executor, schema, list(set(targets.values())))
-        alike = defaultdict(list)
-        for run, device in enumerate(batch.runs[:, 0].tolist()):
-            alike[tuple(fields[targets[device]].items()) if device in targets else ()].append(run)
-        for types, members in alike.items():
-            rest, names = batch.replace(runs=batch.runs[members]), [name for name, _ in types]
-            while names and rest.rows:
-                part, rest = rest.cut(_CELLS_A_PART // len(names) + 1)
-                with _unless_refused():
-                    part = _fill(executor, schema, part, names, live)
-                yield part
-            if rest.rows:
-                yield rest
+def _over_stored_rows(
+    executor: Executor, schema: SchemaCache, burst: _Burst, batch: Batch, runs: list[_Run]
+) -> list[_Run]:
+    """At least those of ``runs`` whose span of times holds a row. History is often older than all rows."""
+    with _unless_refused():
+        if batch.devices.table is not None:
+            part = batch.replace(runs=batch.runs[[run.number for run in runs]])
+            return runs if table_has_rows_within(executor, schema, part) else []
+        first, last = min(run.first for run in runs), max(run.last for run in runs)
+        with_rows = burst.devices_with_rows(executor, {run.target[1] for run in runs}, first, last)
+        return [run for run in runs if run.target[1] in with_rows]
+    return []
+
+
+def _parts(
+    executor: Executor, schema: SchemaCache, batch: Batch, suspects: list[int]
+) -> Iterator[tuple[Batch, list[str]]]:
+    """Cuts a batch into parts whose devices have the same fields. Those that are no suspects get none."""
+    devices = batch.devices
+    targets = {device: devices.table or devices.keys[device] for device in batch.runs[suspects, 0].tolist()}
+    fields = _all_fields(executor, schema, list(set(targets.values())))
+    alike = defaultdict(list)
+    for run, device in enumerate(batch.runs[:, 0].tolist()):
+        alike[tuple(fields[targets[device]].items()) if device in targets else ()].append(run)
+    for types, runs in alike.items():
+        rest = batch.replace(runs=batch.runs[runs])
+        while rest.rows:
+            part, rest = rest.cut(_CELLS_A_PART // len(types) + 1 if types else rest.rows)
+            yield part, [name for name, _ in types]
 
 
 def _fill(executor: Executor, schema: SchemaCache, part: Batch, fields: Sequence[str], live: range) -> Batch:

@@ -148,15 +148,16 @@ def has_more_devices(executor: Executor, pattern: str, count: int) -> bool:
     return bool(_listing(executor, f"SHOW DEVICES {pattern} LIMIT 1 OFFSET {count}"))
 
 
-def devices_with_rows(executor: Executor, patterns: Sequence[str], since: int) -> set[str]:
-    """Those of the devices that match ``patterns`` that have a row at this time or later."""
+def devices_with_rows(executor: Executor, patterns: Sequence[str], first: int, last: int) -> set[str]:
+    """Those of the devices that match ``patterns`` that have a row between two times."""
+    span = f"time >= {first} AND time <= {last}"
     if len(patterns) == 1 and executor.settings.username == "root":  # It is five times cheaper.
-        sql = f"SHOW DEVICES {patterns[0]} WHERE time >= {since}"
+        sql = f"SHOW DEVICES {patterns[0]} WHERE {span}"
         return {row[0] for row in query(executor, sql, resend=True)}
     found = set()
     for start in range(0, len(patterns), _DEVICES_A_QUERY):
         devices = ", ".join(patterns[start : start + _DEVICES_A_QUERY])
-        sql = f"SELECT max_time(*) FROM {devices} WHERE time >= {since} ALIGN BY DEVICE"
+        sql = f"SELECT max_time(*) FROM {devices} WHERE {span} ALIGN BY DEVICE"
         rows = query(executor, sql, resend=True).rows(ticks=True)
         found |= {device for device, *times in rows if any(time is not None for time in times)}
     return found

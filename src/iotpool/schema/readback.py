@@ -131,6 +131,19 @@ def stored_cells(
     return StoredCells(names, exists, has_row, by_type, batch, executor)
 
 
+def table_has_rows_within(executor: Executor, schema: SchemaCache, batch: Batch) -> bool:
+    """Whether a table may have a row of the batch's devices between its first and its last time."""
+    for plan in _plan_for_table(executor, schema, batch, ()):
+        if plan.runs and len(plan.select(list(plan.keys.values()), _span_test(batch), "LIMIT 1").times):
+            return True
+    return False
+
+
+def _span_test(batch: Batch) -> str:
+    spans = batch.spans()
+    return f"{{time}} >= {spans.min()} AND {{time}} <= {spans.max()}"
+
+
 def _plan_for_tree(
     executor: Executor, schema: SchemaCache, batch: Batch, names: Sequence[str]
 ) -> Iterator[_Plan]:
@@ -206,9 +219,8 @@ def _read(batch: Batch, keys: Mapping[int, tuple[str | None, ...]], select: _Sel
     def devices_of(part: Batch) -> _Keys:
         return [keys[device] for device in np.unique(part.runs[:, 0]).tolist()]
 
-    spans, most = batch.spans(), 2 * batch.rows + _SPARE_ROWS
-    test = f"{{time}} >= {spans.min()} AND {{time}} <= {spans.max()}"
-    answer = select(devices_of(batch), test, f"LIMIT {most}")
+    most = 2 * batch.rows + _SPARE_ROWS
+    answer = select(devices_of(batch), _span_test(batch), f"LIMIT {most}")
     if len(answer.times) < most:
         yield _match(batch, keys, answer)
         return

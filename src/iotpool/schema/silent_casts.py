@@ -4,7 +4,10 @@ Another client can win the race to create a series, or make one anew. The server
 and stores 1.5 as the text '1.5'. So the pool notes the types that it has sent, and looks again afterwards.
 """
 
+import logging
+import math
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -14,12 +17,14 @@ from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
 from iotpool.data.names import series_name
 from iotpool.data.types import DataType
-from iotpool.errors import PartialCast
+from iotpool.errors import Error, PartialCast
 from iotpool.pool.process import after_fork
 from iotpool.protocol.status import WRONG_TYPE
 from iotpool.schema.cache import SchemaCache, Series, lifetime, targets_of
 from iotpool.schema.introspect import has_value
 from iotpool.schema.rejected import summary
+
+log = logging.getLogger("iotpool.calls")
 
 WIDE_INT64 = -3
 """In place of a type, for integers that a DOUBLE would round."""
@@ -49,24 +54,23 @@ class _Writes:
 class CastWatch:
     """The types that were sent since the last check."""
 
-    def __init__(self, schema: SchemaCache) -> None:
-        self._schema = schema
+    def __init__(self) -> None:
         self._reset()
         after_fork(self, CastWatch._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._writes: dict[Columns, _Writes] = {}
-        self._since = 0.0
-        self._has_created = False
+        # By database, and by whether they made series.
+        self._writes: dict[tuple[str | None, bool], dict[Columns, _Writes]] = defaultdict(dict)
+        self._expires, self._has_created = math.inf, False
+        self._lifetime = lifetime(0)
 
     @property
     def is_due(self) -> bool:
-        """After writes that made series, and when the oldest is as old as a lookup may get."""
-        age = monotonic() - self._since
-        return bool(self._writes) and (self._has_created or age > lifetime(len(self._schema.entries)))
+        """True after writes that made series, and when the oldest write is as old as a lookup may get."""
+        return self._has_created or monotonic() > self._expires
 
-    def note_batches(self, batches: Iterable[Batch], *, creates: bool) -> None:
+    def note_batches(self, database: str | None, batches: Iterable[Batch], *, creates: bool) -> None:
         """Notes batches that the server has acknowledged."""
         for batch in batches:
             columns = tuple(
@@ -75,49 +79,73 @@ class CastWatch:
                 if column.null_count < column.length
             )
             if columns and batch.rows:
-                spans = batch.spans()
-                self.note(columns, targets_of(batch), int(spans.min()), int(spans.max()))
-        self._has_created |= creates
+                times = batch.spans().ravel().tolist()
+                self.note(database, columns, targets_of(batch), min(times), max(times), creates)
 
-    def note(self, columns: Columns, targets: Iterable[str], first: int, last: int) -> None:
+    def note(
+        self,
+        database: str | None,
+        columns: Columns,
+        targets: Iterable[str],
+        first: int,
+        last: int,
+        creates: bool = False,
+    ) -> None:
         with self._lock:
-            if (writes := self._writes.get(columns)) is None:
-                self._since = self._since if self._writes else monotonic()
-                writes = self._writes[columns] = _Writes(first, last)
+            unchecked = self._writes[database, creates]
+            if (writes := unchecked.get(columns)) is None:
+                writes = unchecked[columns] = _Writes(first, last)
+                self._expires = min(self._expires, monotonic() + self._lifetime)
+                self._has_created |= creates
             writes.first, writes.last = min(writes.first, first), max(writes.last, last)
             writes.targets.update(targets)
 
-    def check(self, executor: Executor) -> PartialCast | None:
-        """Looks up all that was written since the last check. Returns the error that the user must get."""
+    def check(self, executor: Executor, schema: SchemaCache, *, if_due: bool = False) -> PartialCast | None:
+        """Looks up what was written to the executor's database. Returns the error that the user must get.
+
+        If the server does not answer, that is left for a later check.
+        """
+        if if_due and not self.is_due:
+            return None
         with self._lock:
-            unchecked, self._writes, self._has_created = self._writes, {}, False
+            unchecked = list(self._writes.pop((executor.database, True), {}).items())
+            self._has_created = False
+            if not if_due or monotonic() > self._expires:
+                unchecked += self._writes.pop((executor.database, False), {}).items()
+                self._expires, self._lifetime = math.inf, lifetime(len(schema.entries))
         try:
-            failures = self._find(executor, unchecked) if unchecked else {}
-        except BaseException:
-            for columns, writes in unchecked.items():
-                self.note(columns, writes.targets, writes.first, writes.last)
-            raise
+            failures = _find(executor, schema, unchecked) if unchecked else {}
+        except Error as error:
+            log.info("could not check the types of the series that were written: %s", error)
+            for columns, writes in unchecked:
+                self.note(executor.database, columns, writes.targets, writes.first, writes.last)
+            return None
         return PartialCast(summary(failures), code=WRONG_TYPE, failures=failures) if failures else None
 
-    def _find(self, executor: Executor, unchecked: dict[Columns, _Writes]) -> dict[str, str]:
-        """The reason for each series that may hold a value which the server has cast."""
-        targets = list({target for writes in unchecked.values() for target in writes.targets})
-        names = list({name for columns in unchecked for name, _ in columns})
-        entries = self._schema.fetch(executor, targets, names)
-        failures = {}
-        for columns, writes in unchecked.items():
-            changed = cache(partial(_changed, columns))  # Most devices share their series.
-            for target in writes.targets:
-                series = entries[target].series
-                for name, sent in changed(series):
-                    # If the series holds nothing at those times, it was made anew after the writes.
-                    if has_value(executor, target, name, series.time, writes.first, writes.last):
-                        failures[series_name(target, name, table=executor.database is not None)] = (
-                            f"another client has made it {DataType(series.types[name]).name}, so the server"
-                            f" may have cast the {sent.name} values that were written for the times"
-                            f" {writes.first} to {writes.last}; write them to a series of their own type"
-                        )
-        return failures
+
+def _find(
+    executor: Executor, schema: SchemaCache, unchecked: list[tuple[Columns, _Writes]]
+) -> dict[str, str]:
+    """The reason for each series that may hold a value which the server has cast."""
+    targets = list({target for _, writes in unchecked for target in writes.targets})
+    entries = schema.fetch(executor, targets, list({name for columns, _ in unchecked for name, _ in columns}))
+    spans: dict[tuple[str, str, DataType], list[int]] = defaultdict(list)
+    for columns, writes in unchecked:
+        changed = cache(partial(_changed, columns))  # Most devices share their series.
+        for target in writes.targets:
+            for name, sent in changed(entries[target].series):
+                spans[target, name, sent] += writes.first, writes.last
+    failures = {}
+    for (target, name, sent), times in spans.items():
+        series, first, last = entries[target].series, min(times), max(times)
+        # If the series holds nothing at those times, it was made anew after the writes.
+        if has_value(executor, target, name, series.time, first, last):
+            failures[series_name(target, name, table=executor.database is not None)] = (
+                f"another client has made it {DataType(series.types[name]).name}, so the server may have cast"
+                f" the {sent.name} values that were written for the times {first} to {last};"
+                " write them again, to a series of their own type"
+            )
+    return failures
 
 
 def _changed(columns: Columns, series: Series) -> list[tuple[str, DataType]]:

@@ -411,6 +411,11 @@ class Dispatcher:
             errors.pop(row, None)
         return rows.select(is_kept)
 
+    def check_casts(self) -> None:
+        """Reports the rows that the server may have cast since the last check."""
+        if not self._inserter.executor.is_cut_off:
+            self._inserter.report_casts(if_due=False)
+
     def _on_lost(self, failure: Failure) -> None:
         self._save(failure)
         self._buffer.note_lost(failure.count)

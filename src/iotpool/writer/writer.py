@@ -225,6 +225,7 @@ class Writer(RowAccumulator):
                 (checkpointer.checkpoint if checkpoint else checkpointer.recover)(until)
         except Error as error:
             raise not_on_disk(error) from error
+        dispatcher.check_casts()
         added = 0 if reporter.is_calling else reporter.added
         if not self._wait(lambda: reporter.told >= added, deadline, patience):
             raise NotDrained("the writer is still calling on_error")
