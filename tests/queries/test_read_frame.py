@@ -45,9 +45,12 @@ def test_what_is_read_can_be_written_elsewhere(place, written, into):
     pd.testing.assert_frame_equal(ordered(again), ordered(written))
 
 
-def test_fields_times_and_tags_are_chosen_without_sql(place, written):
+@pytest.mark.parametrize("sessions", [1, 2])
+def test_fields_times_and_tags_are_chosen_without_sql(place, written, sessions):
+    pool = place.open(pool_size=sessions)
+
     def read(**options):
-        return place.pool.read_frame(place.name, tags=TAGS, into="arrow", **options)
+        return pool.read_frame(place.name, tags=TAGS, into="arrow", **options)
 
     hour = START + dt.timedelta(hours=1)
     assert read(fields="oil temp", start=START, end=hour, where={"site": "it's"}).to_pylist() == [

@@ -160,9 +160,9 @@ def test_values_that_are_deleted_during_an_export_are_told(run, tree_pool, store
 def test_a_restore_that_stored_too_little_fails(run, tree_pool, folder, stored, monkeypatch):
     compare = store._Transfer._compare
 
-    def delete_and_compare(self):
+    def delete_and_compare(*arguments):
         tree_pool.execute(f"delete from {stored}_2.b.b where time = {START}")
-        compare(self)
+        compare(*arguments)
 
     monkeypatch.setattr(store._Transfer, "_compare", delete_and_compare)
     assert f"{stored}_2.b.b has 99 of 100" in run("import", folder, "--to", f"{stored}_2", status=3).output

@@ -167,3 +167,15 @@ def test_times_move_between_precisions_only_unchanged(
             f"{device}_2",
         )
         assert tree_snapshot(fine, f"{device}_2")["points"] == {(".x", 10**6): "1.5"}
+
+
+@pytest.mark.parametrize("first_value", ["1.5", "NaN"])
+def test_many_plain_devices_keep_their_types_and_empty_series(tree_pool, device, move, first_value):
+    for number in range(20):
+        tree_pool.execute(
+            f"create aligned timeseries {device}.d{number}(x FLOAT, note TEXT, n INT32, unused DATE)"
+        )
+        tree_pool.execute(f"insert into {device}.d{number}(time, note, n) aligned values (2, 'a', 1)")
+    tree_pool.execute(f"insert into {device}.d0(time, x) aligned values (1, {first_value})")
+    assert "existed" not in move(device, "--to", f"{device}_2")
+    assert tree_snapshot(tree_pool, f"{device}_2") == tree_snapshot(tree_pool, device)

@@ -3,9 +3,10 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +29,7 @@ from iotpool.schema.introspect import require_readable
 log = logging.getLogger("iotpool.frame")
 
 _MAX_PATTERNS = 32  # Beyond this, it is quicker to list all devices than those that ``where`` names.
+_MAX_THREADS = 4
 _NAMES_SHOWN = 12
 
 
@@ -96,7 +98,15 @@ def _read_table(
             fields={name: table.fields[name] for name in fields if name in table.fields},
         )
     schema = table.schema(executor)
-    rows = pa.Table.from_batches(table.read_matching(executor, [where], times), schema)
+    threads = _threads(executor)
+    limit = 2 * threads * table.devices_per_query  # Many more queries than threads would be slower than one.
+    devices = table.find_devices(executor, where, limit) if table.tags and threads > 1 else []
+    if 1 < len(devices) < limit:
+        devices.sort(key=lambda device: [(value is None, value) for value in device])
+        reads = [partial(table.read, executor, part, times) for part in table.parts(devices, threads)]
+    else:
+        reads = [partial(table.read_matching, executor, [where], times)]
+    rows = pa.Table.from_batches(itertools.chain.from_iterable(_run_all(reads, threads)), schema)
     if "time" in schema.names:
         return rows
     return pa.Table.from_arrays(rows.columns, schema=schema.set(0, schema.field(0).with_name("time")))
@@ -122,27 +132,30 @@ def _read_tree(
         [("time", DataType.TIMESTAMP), *((tag, DataType.STRING) for tag in tags)], roles, clock
     )
 
-    def read(job: tuple[int, TreeDataset, Sequence[Device]]) -> Iterator[Any]:
-        _, dataset, part = job
+    def read(dataset: TreeDataset, part: Sequence[Device]) -> Iterator[Any]:
         schema = dataset.schema(executor)
         rows = pa.Table.from_batches(dataset.read(executor, part, times), schema)
-        columns = [rows.column(0), *last_nodes(rows.column(1), len(tags)), *rows.columns[2:]]
+        columns = [rows.column(0), *_last_nodes(rows.column(1), len(tags)), *rows.columns[2:]]
         yield pa.Table.from_arrays(columns, schema=pa.schema([*leading, *list(schema)[2:]]))
 
-    threads = 1 if isinstance(executor, PinnedExecutor) else executor.settings.pool_size
-    parts = [
-        (dataset, part)
-        for dataset in tree_datasets(devices)
-        for part in dataset.parts(dataset.devices, threads)
-    ]
-    jobs = [(number, *part) for number, part in enumerate(parts)]
-    tables = {job[0]: rows for job, rows in in_parallel(read, jobs, threads)}
-    # This gives its type to a field that none of the chosen devices has.
-    unread = [
-        (name, kind) for name, kind in types.items() if not any(name in part[0].fields for part in parts)
-    ]
+    datasets, threads = tree_datasets(devices), _threads(executor)
+    reads = [partial(read, each, part) for each in datasets for part in each.parts(each.devices, threads)]
+    # A table without rows gives its type to a field that none of the chosen devices has.
+    unread = [item for item in types.items() if not any(item[0] in each.fields for each in datasets)]
     empty = pa.schema([*leading, *arrow_schema(unread, {}, clock)]).empty_table()
-    return names, [empty, *(tables[number] for number in range(len(jobs)))]
+    return names, [empty, *itertools.chain.from_iterable(_run_all(reads, threads))]
+
+
+def _threads(executor: Executor) -> int:
+    return 1 if isinstance(executor, PinnedExecutor) else min(executor.settings.pool_size, _MAX_THREADS)
+
+
+def _run_all(reads: Sequence[Callable[[], Iterator[Any]]], threads: int) -> list[list[Any]]:
+    """What each read gives, in their order."""
+    results: list[list[Any]] = [[] for _ in reads]
+    for number, item in in_parallel(lambda number: reads[number](), range(len(reads)), threads):
+        results[number].append(item)
+    return results
 
 
 def _find_devices(
@@ -193,7 +206,7 @@ def _field_types(devices: Mapping[str, Mapping[str, DataType | None]]) -> dict[s
     return {name: kind for types in devices.values() for name, kind in types.items() if kind is not None}
 
 
-def last_nodes(paths: Any, count: int) -> list[Any]:
+def _last_nodes(paths: Any, count: int) -> list[Any]:
     """A column for each of the last ``count`` nodes of a column of paths."""
     if not count:
         return []

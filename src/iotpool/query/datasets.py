@@ -14,7 +14,7 @@ from iotpool.data.names import backquote, sql_name, sql_path
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.query.arrow import arrow_schema
-from iotpool.query.result import Result
+from iotpool.query.result import Result, Row
 from iotpool.query.statements import clock_of, query
 
 T = TypeVar("T")
@@ -49,6 +49,12 @@ class TimeRange(NamedTuple):
     first: int | None = None
     last: int | None = None
 
+    @classmethod
+    def around(cls, ticks: Iterable[int | None]) -> "TimeRange":
+        """From the least of some times to the greatest. Both ends are None if there is none."""
+        given = [tick for tick in ticks if tick is not None]
+        return cls(min(given, default=None), max(given, default=None))
+
     def conditions(self, time: str) -> list[str]:
         bounds = (">=", self.first), ("<=", self.last)
         return [f"{time} {operator} {tick}" for operator, tick in bounds if tick is not None]
@@ -59,8 +65,6 @@ class DeviceCount(NamedTuple):
 
     device: Device
     rows: int
-    first: int
-    last: int
     values: dict[str, int]
 
 
@@ -91,6 +95,9 @@ class Dataset(ABC):
     def _roles(self) -> dict[str, str]:
         return {}
 
+    def _by_field(self, counts: Iterable[int | None]) -> dict[str, int]:
+        return {name: count for name, count in zip(self.fields, counts, strict=True) if count}
+
     @abstractmethod
     def read(self, executor: Executor, devices: Sequence[Device], times: TimeRange) -> Iterator[Any]:
         """The rows of one of `parts`, as record batches."""
@@ -100,6 +107,10 @@ class Dataset(ABC):
         self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange
     ) -> Iterator[DeviceCount]:
         """A count for each of these devices that has rows. None stands for all devices."""
+
+    @abstractmethod
+    def span(self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange) -> TimeRange:
+        """The first and the last time that these devices have within ``times``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,30 +125,46 @@ class TableDataset(Dataset):
     def read(self, executor: Executor, devices: Sequence[Device], times: TimeRange) -> Iterator[Any]:
         return self.read_matching(executor, self._filters(devices), times)
 
+    def find_devices(self, executor: Executor, chosen: Filter, limit: int) -> list[Device]:
+        """Up to ``limit`` of the devices that pass a filter."""
+        with self._ask(executor, "SHOW DEVICES", [chosen], TimeRange(), f"LIMIT {limit}") as result:
+            positions = [result.columns.index(tag) for tag in self.tags]
+            return [tuple(row[position] for position in positions) for row in result]
+
     def read_matching(self, executor: Executor, filters: Sequence[Filter], times: TimeRange) -> Iterator[Any]:
         """The rows that pass any filter, by device and time."""
         schema = self.schema(executor)
         order = f"ORDER BY {_names((*self.tags, self.time))}"
-        with self._select(executor, _names(schema.names), filters, times, order) as result:
+        with self._ask(executor, f"SELECT {_names(schema.names)}", filters, times, order) as result:
             for batch in result.batches():
                 yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
 
     def count(
         self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange
     ) -> Iterator[DeviceCount]:
-        time = sql_name(self.time)
         counts = [f"count({sql_name(name)})" for name in self.fields]
-        columns = ", ".join([*map(sql_name, self.tags), "count(*)", f"min({time})", f"max({time})", *counts])
+        columns = ", ".join([*map(sql_name, self.tags), "count(*)", *counts])
         grouping = f"GROUP BY {_names(self.tags)}" if self.tags else ""
+        for row in self._aggregate(executor, columns, devices, times, grouping):
+            rows, *values = row[len(self.tags) :]
+            if rows:
+                yield DeviceCount(row[: len(self.tags)], rows, self._by_field(values))
+
+    def span(self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange) -> TimeRange:
+        columns = f"min({sql_name(self.time)}), max({sql_name(self.time)})"
+        return TimeRange.around(chain.from_iterable(self._aggregate(executor, columns, devices, times, "")))
+
+    def _aggregate(
+        self,
+        executor: Executor,
+        columns: str,
+        devices: Sequence[Device] | None,
+        times: TimeRange,
+        ending: str,
+    ) -> Iterator[Row]:
         for filters in [_ALL] if devices is None else map(self._filters, self.parts(devices)):
-            with self._select(executor, columns, filters, times, grouping) as result:
-                for row in result.rows(ticks=True):
-                    rows, first, last, *values = row[len(self.tags) :]
-                    if rows:
-                        by_field = {
-                            name: count for name, count in zip(self.fields, values, strict=True) if count
-                        }
-                        yield DeviceCount(row[: len(self.tags)], rows, first, last, by_field)
+            with self._ask(executor, f"SELECT {columns}", filters, times, ending) as result:
+                yield from result.rows(ticks=True)
 
     def _filters(self, devices: Sequence[Device]) -> Sequence[Filter]:
         """One filter for the devices that differ only in their last tag."""
@@ -151,13 +178,8 @@ class TableDataset(Dataset):
             for shared, last_values in siblings.items()
         ]
 
-    def _select(
-        self,
-        executor: Executor,
-        columns: str,
-        filters: Sequence[Filter],
-        times: TimeRange,
-        ending: str,
+    def _ask(
+        self, executor: Executor, beginning: str, filters: Sequence[Filter], times: TimeRange, ending: str
     ) -> Result:
         params: list[Any] = []
 
@@ -176,7 +198,7 @@ class TableDataset(Dataset):
             conditions.append(
                 f"CASE WHEN {test} THEN true ELSE false END" if "*" in str(params) else f"({test})"
             )
-        sql = f"SELECT {columns} FROM {sql_name(self.name)} {_where(conditions)} {ending}"
+        sql = f"{beginning} FROM {sql_name(self.name)} {_where(conditions)} {ending}"
         return query(executor, sql, params, timeout=_TIMEOUT, resend=True)
 
 
@@ -209,21 +231,25 @@ class TreeDataset(Dataset):
     def count(
         self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange
     ) -> Iterator[DeviceCount]:
-        functions = "count", "min_time", "max_time"
-        columns = [f"{function}({backquote(name)})" for name in self.fields for function in functions]
+        for path, values in self._aggregate(executor, ["count"], devices, times):
+            # The server counts no rows, but there are at least as many as any field has values.
+            if by_field := self._by_field(values):
+                yield DeviceCount((path,), max(by_field.values()), by_field)
+
+    def span(self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange) -> TimeRange:
+        rows = self._aggregate(executor, ["min_time", "max_time"], devices, times)
+        return TimeRange.around(tick for _, ticks in rows for tick in ticks)
+
+    def _aggregate(
+        self, executor: Executor, functions: list[str], devices: Sequence[Device] | None, times: TimeRange
+    ) -> Iterator[tuple[str, list[int | None]]]:
+        """Each device's path, and the result of each function for each field."""
+        columns = [f"{function}({backquote(name)})" for function in functions for name in self.fields]
         for part in self.parts(self.devices if devices is None else devices):
-            with self._select(executor, columns, part, times, True) as result:
+            with self._select(executor, columns, part, times, by_device=True) as result:
                 positions = _positions(result, len(columns))
                 for row in result.rows(ticks=True):
-                    cells = [None if position is None else row[position] for position in positions]
-                    by_field = {
-                        name: count for name, count in zip(self.fields, cells[::3], strict=True) if count
-                    }
-                    if by_field:
-                        first = min(tick for tick in cells[1::3] if tick is not None)
-                        last = max(tick for tick in cells[2::3] if tick is not None)
-                        # The server counts no rows, but there are at least as many as any field has values.
-                        yield DeviceCount(row[:1], max(by_field.values()), first, last, by_field)
+                    yield row[0], [None if position is None else row[position] for position in positions]
 
     def _select(
         self,

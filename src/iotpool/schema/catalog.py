@@ -172,16 +172,20 @@ def list_tree(executor: Executor, root: str) -> Catalog:
     for name, interval in _show(executor, "DATABASES", "Database", "TimePartitionInterval"):
         if (is_within(name, root) or is_within(root, name)) and not name.startswith("root.__"):
             catalog.databases[name] = interval
-    ttls = dict(_show(executor, "ALL TTL", "Device", "TTL(ms)"))
-    # The nearest rule above the subtree becomes a rule of the subtree itself.
-    above = [rule for rule in ttls if rule.endswith(".**") and is_within(root, rule.removesuffix(".**"))]
-    inherited: str = ttls[max(above, key=len)] if above else "INF"
-    if inherited != "INF":
-        catalog.ttls = dict.fromkeys(
-            [f"{root}.**"] if f"{root}.**" in above else [root, f"{root}.**"], inherited
-        )
-    catalog.ttls |= {rule: ttl for rule, ttl in ttls.items() if is_within(rule, root) and rule != "root.**"}
+    catalog.ttls = list_ttls(executor, root)
     return catalog
+
+
+def list_ttls(executor: Executor, root: str) -> dict[str, str]:
+    """The TTL rules of a subtree. The nearest rule above it counts as one of its own."""
+    ttls: dict[str, str] = dict(_show(executor, "ALL TTL", "Device", "TTL(ms)"))
+    own = {rule: ttl for rule, ttl in ttls.items() if is_within(rule, root) and rule != "root.**"}
+    above = [rule for rule in ttls if rule.endswith(".**") and is_within(root, rule.removesuffix(".**"))]
+    if not above or ttls[nearest := max(above, key=len)] == "INF":
+        return own
+    # A pattern that ends in ** does not cover the device that it starts from.
+    rules = [f"{root}.**"] if nearest == f"{root}.**" else [root, f"{root}.**"]
+    return {**dict.fromkeys(rules, ttls[nearest]), **own}
 
 
 def list_automations(executor: Executor, root: str) -> Iterator[str]:

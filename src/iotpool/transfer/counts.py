@@ -1,7 +1,7 @@
 """The number of values in each series, which every transfer compares at its end."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from iotpool.data.columns import to_column
 from iotpool.data.names import tree_node
 from iotpool.data.time import TimeConverter
 from iotpool.errors import Error
-from iotpool.query.datasets import Dataset, Device, DeviceCount, TableDataset
+from iotpool.query.datasets import Dataset, Device, DeviceCount, TableDataset, TimeRange
 
 Key = tuple[str | None, ...]
 """A device: the name of its table and the values of its tags, or None and its path."""
@@ -25,10 +25,11 @@ class CountsDiffer(Error):
 
 
 class Counts:
-    """How many values each field of each device has."""
+    """How many values each field of each device has. Of rows that were read, also their number and times."""
 
     def __init__(self) -> None:
         self.devices: dict[Key, Counter[str]] = defaultdict(Counter)
+        self.rows, self.times = 0, TimeRange()
 
     @property
     def points(self) -> int:
@@ -45,6 +46,9 @@ class Counts:
 
     def add_rows(self, dataset: Dataset, rows: Any) -> None:
         """Counts an Arrow table of a dataset's rows."""
+        ticks = rows.column(0).to_numpy().view(np.int64)
+        self.rows += len(rows)
+        self.times = TimeRange.around([*self.times, int(ticks.min()), int(ticks.max())])
         devices, numbers, _ = find_devices(dataset, rows)
         counters = [self.devices[key_of(dataset, device)] for device in devices]
         totals = np.bincount(numbers, minlength=len(devices))
@@ -57,13 +61,15 @@ class Counts:
                 if count:
                     counter[name] += count
 
-    def add_json(self, saved: Iterable[Sequence[Any]]) -> Self:
-        for key, fields in saved:
+    def add_json(self, saved: dict[str, Any]) -> Self:
+        for key, fields in saved["devices"]:
             self.devices[tuple(key)].update(fields)
+        self.rows += saved["rows"]
+        self.times = TimeRange.around([*self.times, *saved["times"]])
         return self
 
-    def to_json(self) -> list[tuple[Key, dict[str, int]]]:
-        return list(self.devices.items())
+    def to_json(self) -> dict[str, Any]:
+        return {"rows": self.rows, "times": self.times, "devices": list(self.devices.items())}
 
     def short_of(self, expected: "Counts") -> dict[tuple[Key, str], tuple[int, int]]:
         """For each series that has fewer values here than ``expected``, both numbers."""

@@ -11,8 +11,7 @@ from iotpool.errors import DataError
 from iotpool.query.datasets import common_type
 from iotpool.schema.catalog import Catalog, Column, Devices, Series, Table, is_within
 from iotpool.transfer.counts import Counts, Key
-
-_NAMES_SHOWN = 5
+from iotpool.transfer.job import some
 
 
 class Destination:
@@ -61,10 +60,10 @@ class Destination:
 
     def counts(self, source: Counts) -> Counts:
         """The same counts under the new names."""
-        return Counts().add_json(
-            (self.key(key), {self.field(name): count for name, count in fields.items()})
-            for key, fields in source.devices.items()
-        )
+        counts = Counts()
+        for key, fields in source.devices.items():
+            counts.devices[self.key(key)].update({self.field(name): count for name, count in fields.items()})
+        return counts
 
     def _tables(self, database: str | None, target: str | None) -> Catalog:
         source = self._source
@@ -103,12 +102,10 @@ class Destination:
             for series in devices.series
             for path in (devices.paths if series.deadband else ())
         ]:
-            left_out.append(
-                f"The deadband of {_some(with_deadband)} is left out, since it would drop values."
-            )
+            left_out.append(f"The deadband of {some(with_deadband)} is left out, since it would drop values.")
         if unrounded:
             left_out.append(
-                f"The encoding of {_some(source.unrounded)} becomes GORILLA, since it would round values."
+                f"The encoding of {some(source.unrounded)} becomes GORILLA, since it would round values."
             )
 
         def lossless(path: str, series: Series) -> Series:
@@ -151,7 +148,7 @@ class Destination:
 
         left_out, ttl = list(source.left_out), source.ttls.get(f"{source.root}.**", "INF")
         if others := [f"{rule} ({value})" for rule, value in source.ttls.items() if value != ttl]:
-            left_out.append(f"The TTLs of {_some([*others, f'{source.root}.** ({ttl})'])} are left out.")
+            left_out.append(f"The TTLs of {some([*others, f'{source.root}.** ({ttl})'])} are left out.")
             ttl = "INF"
         if described := {
             series.name: None
@@ -160,7 +157,7 @@ class Destination:
             if series.alias or series.tags or series.attributes
         }:
             left_out.append(
-                f"The aliases, tags and attributes of the series {_some(list(described))} are left out."
+                f"The aliases, tags and attributes of the series {some(list(described))} are left out."
             )
         return Catalog(
             "table", database, source.precision, tables=[Table(name, columns, ttl)], left_out=left_out
@@ -173,8 +170,3 @@ class Destination:
 
     def _nodes_below(self, path: str) -> list[str]:
         return split_path(self._moved(path, "root"))[1:]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -11,7 +11,7 @@ import re
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -77,8 +77,8 @@ def export(
         for sentence in source.catalog.left_out:
             observer.note(sentence)
 
-        writer = _Writer(executor, source, folder)
-        for record in journal.records():
+        writer = _Writer(executor, source, folder, is_resumed=plan is not None)
+        for record in {record["slice"]: record for record in journal.records()}.values():
             if _size(folder / record["file"]["path"]) == record["file"]["bytes"]:
                 writer.add(record)
         waiting = [number for number in range(len(source.slices)) if number not in writer.files]
@@ -100,16 +100,15 @@ def export(
 class _Writer:
     """Writes the files of an export, and keeps what its manifest will say of them."""
 
-    def __init__(self, executor: Executor, source: ServerSource, folder: Path) -> None:
-        self._executor, self._source, self._folder = executor, source, folder
+    def __init__(self, executor: Executor, source: ServerSource, folder: Path, *, is_resumed: bool) -> None:
+        self._executor, self._source, self._folder, self._is_resumed = executor, source, folder, is_resumed
         self._subfolders = _subfolder_names(source.datasets)
         self.files: dict[int, dict[str, Any]] = {}
         self.counts = Counts()
 
     def add(self, record: dict[str, Any]) -> None:
-        """Takes note of a slice. One whose file had to be written again is counted once."""
-        if record["slice"] not in self.files:
-            self.counts.add_json(record["counts"])
+        """Takes note of a slice whose file is there."""
+        self.counts.add_json(record["counts"])
         self.files[record["slice"]] = record["file"]
 
     def write_slice(self, number: int) -> Iterator[dict[str, Any]]:
@@ -118,30 +117,35 @@ class _Writer:
 
     def _write_file(self, number: int) -> dict[str, Any]:
         part = self._source.slices[number]
-        dataset, counts, rows = self._source.datasets[part.dataset], Counts(), 0
-        start = _time_in_name(part.times.first, self._source.catalog.precision)
-        name = f"{self._subfolders[part.dataset]}/{start}-slice{number}.parquet"
+        dataset, counts = self._source.datasets[part.dataset], Counts()
+        subfolder = self._folder / self._subfolders[part.dataset]
+        subfolder.mkdir(exist_ok=True)
+        draft = subfolder / f".slice{number}.draft"
         schema = dataset.schema(self._executor).with_metadata({_FILE_MARK: str(FORMAT_VERSION)})
-        with _whole_file(self._folder / name) as file, _parquet_writer(file, schema) as writer:
+        with draft.open("wb") as file, _parquet_writer(file, schema) as writer:
             for chunk in self._source.read(number):
                 writer.write_table(chunk)
                 counts.add_rows(dataset, chunk)
-                rows += len(chunk)
+        # An earlier run may have left this slice under another first time.
+        for stale in subfolder.glob(f"*-slice{number}.parquet") if self._is_resumed else ():
+            stale.unlink()
+        start = _time_in_name(counts.times.first, self._source.catalog.precision)
+        path = _publish(draft, f"{start}-slice{number}.parquet")
         entry = {
-            "path": name,
+            "path": f"{subfolder.name}/{path.name}",
             "dataset": part.dataset,
-            "first": part.times.first,
-            "last": part.times.last,
-            "rows": rows,
+            "first": counts.times.first,
+            "last": counts.times.last,
+            "rows": counts.rows,
             "points": counts.points,
-            "bytes": _size(self._folder / name),
-            "crc32": _checksum(self._folder / name),
+            "bytes": _size(path),
+            "crc32": _checksum(path),
         }
         return {"slice": number, "file": entry, "counts": counts.to_json()}
 
     def write_manifest(self, request: dict[str, Any]) -> Summary:
         files = [self.files[number] for number in sorted(self.files)]
-        summary = Summary(sum(file["rows"] for file in files), self.counts.points, self.counts.series)
+        summary = Summary(self.counts.rows, self.counts.points, self.counts.series)
         manifest = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -153,8 +157,9 @@ class _Writer:
             "datasets": list(map(_dataset_to_json, self._source.datasets)),
             "files": files,
         }
-        with _whole_file(self._folder / MANIFEST) as file:
-            file.write(json.dumps(manifest, indent=1, ensure_ascii=False).encode())
+        draft = self._folder / f".{MANIFEST}.draft"
+        draft.write_text(json.dumps(manifest, indent=1, ensure_ascii=False), "utf-8")
+        _publish(draft, MANIFEST)
         return summary
 
 
@@ -262,17 +267,16 @@ def _parquet_writer(file: BinaryIO, schema: Any) -> Any:
     )
 
 
-@contextmanager
-def _whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only once it is on the disk."""
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    descriptor = os.open(path.parent, os.O_RDONLY)
+def _publish(draft: Path, name: str) -> Path:
+    """Gives a file its name once it is on the disk."""
+    _sync(draft)
+    path = draft.replace(draft.with_name(name))
+    _sync(path.parent)
+    return path
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

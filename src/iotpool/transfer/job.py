@@ -4,7 +4,7 @@ import fcntl
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,6 +22,7 @@ log = logging.getLogger("iotpool.transfer")
 JOURNAL_VERSION = 1
 THREADS = 3
 
+_NAMES_SHOWN = 5
 _PAUSES = 0, 1, 2, 4, 8
 # What a server says while it stops or starts, and of a query that it has dropped.
 _MAY_PASS = frozenset({301, 305, 712, 715, 719, 720})
@@ -46,6 +47,12 @@ class Observer:
 
     def progress(self, share: float) -> None:
         """The share of the rows that is done, from 0 to 1."""
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of some names, for a note."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def retried(produce: Callable[[], Iterator[T]]) -> Iterator[T]:

@@ -3,86 +3,177 @@
 What exists there already is never changed. TTLs come last, so that all rows are taken and counted.
 """
 
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.names import backquote, sql_name, sql_path, tree_node
 from iotpool.data.types import DataType
 from iotpool.errors import DataError, ServerError
-from iotpool.query.datasets import common_type
+from iotpool.query.datasets import TableDataset, common_type
 from iotpool.query.parallel import in_parallel
 from iotpool.query.statements import execute
-from iotpool.schema.catalog import Catalog, Column, Series, Table, is_within, list_tables, list_tree
-from iotpool.transfer.job import THREADS, Observer
+from iotpool.schema.catalog import (
+    Catalog,
+    Column,
+    Series,
+    Table,
+    is_within,
+    list_table,
+    list_tables,
+    list_tree,
+    list_ttls,
+)
+from iotpool.schema.server_config import ServerConfig
+from iotpool.transfer.job import THREADS, Observer, some
 
 _SYNTAX_ERROR = 700
+_MANY_DEVICES = 20
+_DEFAULT_ENCODINGS = {
+    "BOOLEAN": "RLE",
+    **dict.fromkeys(("INT32", "INT64", "DATE", "TIMESTAMP"), "TS_2DIFF"),
+    **dict.fromkeys(("FLOAT", "DOUBLE"), "GORILLA"),
+}
+_SETTINGS_OF_NEW_SERIES = re.compile(r"^default_\w+_encoding$|compressor$|^enable_auto_create_schema$")
 
 
-def existing_schema(executor: Executor, wanted: Catalog) -> Catalog:
-    """What the server has of the place where ``wanted`` is to be made."""
-    if wanted.model == "tree":
-        return list_tree(executor, wanted.root)
-    return list_tables(executor, wanted.tables[0].name if len(wanted.tables) == 1 else None)
+class SchemaMaker:
+    """Makes what a server lacks of a catalog. Each method can be repeated after a failure."""
 
+    def __init__(self, executor: Executor, wanted: Catalog, observer: Observer) -> None:
+        self._executor, self._wanted, self._observer = executor, wanted, observer
+        self._is_whole = False
+        self._different: set[str] = set()
 
-def occupied(existing: Catalog) -> list[str]:
-    """The tables, or the subtree, that may hold other data, which a TTL of ours could delete."""
-    return [table.name for table in existing.tables] + ([existing.root] if existing.devices else [])
+    def check(self) -> list[str]:
+        """Raises if something exists with a type or a role that does not fit. It changes nothing.
 
+        Returns the tables, or the subtree, that exist. They may hold other data, which a TTL would delete.
+        """
+        existing = self._existing()
+        self._steps(existing, set())
+        return [table.name for table in existing.tables] + ([existing.root] if existing.devices else [])
 
-def missing_schema(wanted: Catalog, existing: Catalog, observer: Observer) -> list[list[str]]:
-    """The statements that make what is missing, in steps. Those of one step can run in any order.
+    def make(self, *, leave_plain_devices: bool) -> None:
+        """With ``leave_plain_devices``, those that the first write would make just so are left to it.
 
-    It raises if something exists with a type or a role that does not fit.
-    """
-    if wanted.model == "tree":
-        return [list(_tree_databases(wanted, existing)), list(_series(wanted, existing, observer))]
-    tables = {table.name: table for table in existing.tables}
-    steps = [[] if existing.databases else [_table_database(wanted)]]
-    return steps + [[sql] for table in wanted.tables for sql in _table(table, tables.get(table.name))]
+        A write makes a thousand devices in the time that statements make a hundred.
+        """
+        if self._is_whole:
+            return
+        left = self._plain_devices() if leave_plain_devices else set()
+        for step in self._steps(self._existing(), left):
+            list(in_parallel(lambda sql: map(partial(execute, self._executor), [sql]), step, THREADS))
+        self._is_whole = not left
 
+    def tables(self) -> dict[str, TableDataset]:
+        """The wanted tables, once they are made. One that existed may have another name for its time."""
+        return {
+            table.name: replace(table.dataset(), time=list_table(self._executor, table.name).dataset().time)
+            for table in self._wanted.tables
+        }
 
-def run_steps(executor: Executor, steps: list[list[str]]) -> None:
-    def run(sql: str) -> Iterator[None]:
-        execute(executor, sql)
-        yield
-
-    for step in steps:
-        with closing(in_parallel(run, step, THREADS)) as done:
-            for _ in done:
-                pass
-
-
-def finish(executor: Executor, wanted: Catalog, others: list[str], observer: Observer) -> None:
-    """Sets TTLs and comments. ``others`` is what was `occupied` before the transfer first began."""
-    existing = existing_schema(executor, wanted)
-    ttls = []
-    for rule, ttl in sorted(wanted.ttls.items()) if wanted.model == "tree" else ():
-        if existing.ttls.get(rule) != ttl:
-            path = sql_path(rule.removesuffix(".**")) + ".**" * rule.endswith(".**")
-            ttls.append((wanted.root, rule, f"SET TTL TO {path} {_word(ttl)}"))
-    current = {table.name: table.ttl for table in existing.tables}
-    for table in wanted.tables:
-        if table.ttl not in ("INF", current[table.name]):
-            sql = f"ALTER TABLE {sql_name(table.name)} SET PROPERTIES TTL={_word(table.ttl)}"
-            ttls.append((table.name, table.name, sql))
-        if table.name not in others:
-            _comment(executor, table, observer)
-    for place, subject, sql in ttls:
-        if place in others:
-            observer.note(
-                f"The TTL of {subject} is not set, since {place} existed before. To set it, run: {sql}"
+    def finish(self, occupied: list[str]) -> None:
+        """Sets comments and TTLs. ``occupied`` is what `check` returned before the transfer first began."""
+        for table in self._wanted.tables:
+            if table.name not in occupied:
+                self._comment(table)
+        applied = []
+        for place, subject, ttl, sql in list(self._ttls()):
+            if place in occupied:
+                self._observer.note(
+                    f"The TTL of {subject} is not set, as {place} existed. To set it, run: {sql}"
+                )
+            else:
+                execute(self._executor, sql, resend=True)
+                applied += [subject] if ttl != "INF" else []
+        if applied:
+            self._observer.note(
+                f"Rows past the TTL of {some(applied)} are hidden from now on, as in the source."
             )
-        else:
-            execute(executor, sql, resend=True)
-    if applied := [
-        subject for place, subject, sql in ttls if place not in others and not sql.endswith(" INF")
-    ]:
-        observer.note(
-            f"Rows older than the TTL of {', '.join(applied)} are hidden from now on, as in the source."
-        )
+        if self._different:
+            self._observer.note(f"{some(sorted(self._different))} existed, and keep their own definitions.")
+
+    def _existing(self) -> Catalog:
+        wanted = self._wanted
+        if wanted.model == "tree":
+            return list_tree(self._executor, wanted.root)
+        return list_tables(self._executor, wanted.tables[0].name if len(wanted.tables) == 1 else None)
+
+    def _plain_devices(self) -> set[str]:
+        plain = {
+            path
+            for devices in self._wanted.devices
+            if devices.aligned and all(each == _default_series(each) for each in devices.series)
+            for path in devices.paths
+        }
+        if len(plain) >= _MANY_DEVICES:
+            with suppress(ServerError):  # The server is old, or the user may not ask.
+                if not any(map(_SETTINGS_OF_NEW_SERIES.search, ServerConfig(self._executor).settings)):
+                    return plain
+        return set()
+
+    def _steps(self, existing: Catalog, left: set[str]) -> list[list[str]]:
+        """The statements that make what is missing. Those of one step can run in any order."""
+        wanted = self._wanted
+        if wanted.model == "tree":
+            return [list(_tree_databases(wanted, existing)), list(self._series(existing, left))]
+        tables = {table.name: table for table in existing.tables}
+        steps = [[] if existing.databases else [_table_database(wanted)]]
+        return steps + [[sql] for table in wanted.tables for sql in _table(table, tables.get(table.name))]
+
+    def _series(self, existing: Catalog, left: set[str]) -> Iterator[str]:
+        found: dict[str, tuple[bool, dict[str, Series]]] = {}
+        for devices in existing.devices:
+            found |= dict.fromkeys(
+                devices.paths, (devices.aligned, {each.name: each for each in devices.series})
+            )
+        for devices in self._wanted.devices:
+            definitions = {series.name: _definition(series) for series in devices.series}
+            for path in devices.paths:
+                aligned, present = found.get(path, (devices.aligned, {}))
+                for series in devices.series if present else ():
+                    if (old := present.get(series.name)) and (old != series or aligned != devices.aligned):
+                        self._different.add(name := f"{path}.{tree_node(series.name)}")
+                        _require_fit(name, series.type, old.type)
+                missing = [definition for name, definition in definitions.items() if name not in present]
+                if not aligned:
+                    yield from (f"CREATE TIMESERIES {sql_path(path)}.{definition}" for definition in missing)
+                elif missing and path not in left:
+                    yield f"CREATE ALIGNED TIMESERIES {sql_path(path)} ({', '.join(missing)})"
+
+    def _ttls(self) -> Iterator[tuple[str, str, str, str]]:
+        """For each TTL that differs: its table or subtree, its rule, its value and its statement."""
+        wanted = self._wanted
+        if wanted.model == "tree":
+            current = list_ttls(self._executor, wanted.root) if wanted.ttls else {}
+            for rule, ttl in sorted(wanted.ttls.items()):
+                if current.get(rule) != ttl:
+                    path = sql_path(rule.removesuffix(".**")) + (".**" if rule.endswith(".**") else "")
+                    yield wanted.root, rule, ttl, f"SET TTL TO {path} {_word(ttl)}"
+            return
+        current = {table.name: table.ttl for table in self._existing().tables}
+        for table in wanted.tables:
+            if table.ttl not in ("INF", current[table.name]):
+                sql = f"ALTER TABLE {sql_name(table.name)} SET PROPERTIES TTL={_word(table.ttl)}"
+                yield table.name, table.name, table.ttl, sql
+
+    def _comment(self, table: Table) -> None:
+        name = sql_name(table.name)
+        comments = {f"TABLE {name}": table.comment}
+        comments |= {f"COLUMN {name}.{sql_name(column.name)}": column.comment for column in table.columns}
+        try:
+            for subject, comment in comments.items():
+                if comment is not None:
+                    execute(self._executor, f"COMMENT ON {subject} IS ?", [comment], resend=True)
+        except ServerError as error:
+            if error.code != _SYNTAX_ERROR:
+                raise
+            self._observer.note(f"The comments of {table.name} are left out, since this server keeps none.")
 
 
 def _tree_databases(wanted: Catalog, existing: Catalog) -> Iterator[str]:
@@ -91,25 +182,9 @@ def _tree_databases(wanted: Catalog, existing: Catalog) -> Iterator[str]:
             yield f"CREATE DATABASE {sql_path(name)} WITH TIME_PARTITION_INTERVAL={_word(interval)}"
 
 
-def _series(wanted: Catalog, existing: Catalog, observer: Observer) -> Iterator[str]:
-    found: dict[str, tuple[bool, dict[str, Series]]] = {}
-    for devices in existing.devices:
-        found |= dict.fromkeys(devices.paths, (devices.aligned, {each.name: each for each in devices.series}))
-    different = []
-    for devices in wanted.devices:
-        for path in devices.paths:
-            aligned, present = found.get(path, (devices.aligned, {}))
-            for series in devices.series:
-                if (old := present.get(series.name)) and (old != series or aligned != devices.aligned):
-                    different.append(f"{path}.{tree_node(series.name)}")
-                    _require_fit(different[-1], series.type, old.type)
-            missing = [_definition(series) for series in devices.series if series.name not in present]
-            if not aligned:
-                yield from (f"CREATE TIMESERIES {sql_path(path)}.{definition}" for definition in missing)
-            elif missing:
-                yield f"CREATE ALIGNED TIMESERIES {sql_path(path)} ({', '.join(missing)})"
-    if different:
-        observer.note(f"{len(different):,} series, such as {different[0]}, keep their own definitions.")
+def _default_series(series: Series) -> Series:
+    """What a server with default settings makes for a first value of this name and type."""
+    return Series(series.name, series.type, _DEFAULT_ENCODINGS.get(series.type, "PLAIN"), "LZ4")
 
 
 def _definition(series: Series) -> str:
@@ -152,20 +227,6 @@ def _table(table: Table, existing: Table | None) -> Iterator[str]:
             )
         else:
             _require_fit(f"{table.name}.{column.name}", column.type, old.type)
-
-
-def _comment(executor: Executor, table: Table, observer: Observer) -> None:
-    name = sql_name(table.name)
-    comments = {f"TABLE {name}": table.comment}
-    comments |= {f"COLUMN {name}.{sql_name(column.name)}": column.comment for column in table.columns}
-    try:
-        for subject, comment in comments.items():
-            if comment is not None:
-                execute(executor, f"COMMENT ON {subject} IS ?", [comment], resend=True)
-    except ServerError as error:
-        if error.code != _SYNTAX_ERROR:
-            raise
-        observer.note(f"The comments of {table.name} are left out, since this server keeps none.")
 
 
 def _require_fit(series: str, wanted: str, existing: str) -> None:

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from functools import partial
+from math import inf
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -67,14 +68,20 @@ class ServerSource:
     @classmethod
     def plan(cls, executor: Executor, name: str | None, times: TimeRange) -> Self:
         """``name`` is a path of the tree or a table. None stands for all tables of the database."""
-        source = cls(executor, retry(lambda: _list(executor, name)), times, [], Counts())
+        catalog = retry(lambda: _list(executor, name))
+        source = cls(executor, catalog, times, [], Counts())
+        if {*catalog.ttls.values(), *(table.ttl for table in catalog.tables)} - {"INF"}:
+            # Rows that arrive from now on must not make up for those that expire, in a later count.
+            spans = [retry(partial(dataset.span, executor, None, times)) for dataset in source.datasets]
+            latest = TimeRange.around(span.last for span in spans).last
+            source._times = times if latest is None else TimeRange(times.first, latest)
         for number, dataset in enumerate(source.datasets):
-            stored = source._count(dataset, None, times)
+            stored = source._count(dataset, None, source._times)
             source._counts.add_stored(dataset, stored)
             source.slices += source._slices_of(number, stored)
             if isinstance(dataset, TableDataset) and dataset.attributes and times == TimeRange():
                 source._note_empty_devices(dataset, len(stored))
-        source.slices.sort(key=lambda each: each.times.first or 0)
+        source.slices.sort(key=lambda each: -inf if each.times.first is None else each.times.first)
         source._find_unrounded()
         return source
 
@@ -105,9 +112,8 @@ class ServerSource:
         """A series that was deleted from or has expired meanwhile is short only if it still has more."""
         if short := read.short_of(self._counts):
             now = Counts()
-            span = span_of(self.slices)
             for dataset in self.datasets:
-                now.add_stored(dataset, self._count(dataset, None, span))
+                now.add_stored(dataset, self._count(dataset, None, self._times))
             still_short = read.short_of(now)
             for series, (found, count) in short.items():
                 if series in still_short:
@@ -130,47 +136,41 @@ class ServerSource:
         slices: list[Slice] = []
         stored.sort(key=lambda each: [tag or "" for tag in each.device])
         for part in dataset.parts(stored):
-            times = min(each.first for each in part), max(each.last for each in part)
             cells = sum(each.rows for each in part) * max(len(dataset.fields), 1)
-            for piece in self._cut(number, part, *times, cells):
-                if (
-                    slices
-                    and slices[-1].devices == piece.devices
-                    and slices[-1].cells + piece.cells <= SLICE_CELLS
-                ):
-                    before = slices.pop()
-                    joined = TimeRange(before.times.first, piece.times.last)
-                    piece = replace(piece, times=joined, cells=before.cells + piece.cells)
-                slices.append(piece)
+            for piece in self._cut(number, part, self._times, cells):
+                before = slices[-1] if slices else None
+                if before and before.devices == piece.devices and before.cells + piece.cells <= SLICE_CELLS:
+                    times = TimeRange(before.times.first, piece.times.last)
+                    slices[-1] = replace(before, times=times, cells=before.cells + piece.cells)
+                else:
+                    slices.append(piece)
         return slices or [Slice(number, [], TimeRange(), 0)]
 
     def _cut(
-        self, number: int, stored: Sequence[DeviceCount], first: int, last: int, cells: float
+        self, number: int, stored: Sequence[DeviceCount], times: TimeRange, cells: float
     ) -> Iterator[Slice]:
         """Cuts between weeks if it can, then between devices, and only then within a device's week."""
         dataset, devices = self.datasets[number], [each.device for each in stored]
+        if cells <= SLICE_CELLS * _SLACK:
+            yield Slice(number, devices, times, round(cells))
+            return
+        # The fullest field shows how the rows are spread. It only chooses the cuts, so no row depends on it.
+        values = sum((Counter(each.values) for each in stored), Counter[str]())
+        probe = replace(dataset, fields={name: dataset.fields[name] for name, _ in values.most_common(1)})
+        span = retry(partial(probe.span, self._executor, devices, times))
         pieces = int(cells // SLICE_CELLS) + 1
-        week = _WEEK_SECONDS * PER_SECOND[self.catalog.precision]
-        step = week if first // week != last // week else 1
-        if cells <= SLICE_CELLS * _SLACK or (first == last and len(stored) == 1):
-            yield Slice(number, devices, TimeRange(first, last), round(cells))
-        elif step == 1 and len(stored) > 1:
-            rows = sum(each.rows for each in stored)
+        cuts = _even_cuts(span, pieces, _WEEK_SECONDS * PER_SECOND[self.catalog.precision])
+        if not cuts and len(stored) > 1:
+            cells_per_row = cells / sum(each.rows for each in stored)
             for part in dataset.parts(stored, pieces):
-                yield from self._cut(
-                    number, part, first, last, cells * sum(each.rows for each in part) / rows
-                )
-        else:
-            steps = last // step - first // step + 1
-            pieces = min(pieces, steps)
-            starts = [(first // step + steps * piece // pieces) * step for piece in range(1, pieces)]
-            windows = [(start, stop - 1) for start, stop in pairwise([first, *starts, last + 1])]
-            # Rows are seldom spread evenly, so count those of each window. One field is enough for that.
-            values = sum((Counter(each.values) for each in stored), Counter[str]())
-            probe = replace(dataset, fields={name: dataset.fields[name] for name, _ in values.most_common(1)})
-            sizes = [sum(each.rows for each in self._count(probe, devices, TimeRange(*w))) for w in windows]
+                yield from self._cut(number, part, times, cells_per_row * sum(each.rows for each in part))
+        elif cuts := cuts or _even_cuts(span, pieces, 1):
+            windows = list(map(TimeRange, [times.first, *cuts], [*(cut - 1 for cut in cuts), times.last]))
+            sizes = [sum(each.rows for each in self._count(probe, devices, window)) for window in windows]
             for window, size in zip(windows, sizes, strict=True):
-                yield from self._cut(number, stored, *window, cells * size / max(sum(sizes), 1))
+                yield from self._cut(number, stored, window, cells * size / max(sum(sizes), 1))
+        else:
+            yield Slice(number, devices, times, round(cells))
 
     def _note_empty_devices(self, table: TableDataset, with_rows: int) -> None:
         sql = f"COUNT DEVICES FROM {sql_name(table.name)}"
@@ -195,9 +195,8 @@ class ServerSource:
             if chosen := [device for device in part.devices if device[0] in rounding]:
                 dataset = self.datasets[part.dataset]
                 fields = {name: dataset.fields[name] for (path,) in chosen for name in rounding[path]}
-                for path, name in self._with_many_decimals(
-                    replace(dataset, fields=fields), chosen, part.times
-                ):
+                narrowed = replace(dataset, fields=fields)
+                for path, name in self._with_many_decimals(narrowed, chosen, part.times):
                     if name in rounding[path]:
                         unrounded.add(f"{path}.{tree_node(name)}")
         self.catalog.unrounded = sorted(unrounded)
@@ -215,10 +214,13 @@ class ServerSource:
                     yield found[number][0], name
 
 
-def span_of(slices: Sequence[Slice]) -> TimeRange:
-    """From the first time of any slice to the last."""
-    ticks = [tick for each in slices for tick in each.times if tick is not None]
-    return TimeRange(min(ticks, default=None), max(ticks, default=None))
+def _even_cuts(span: TimeRange, pieces: int, step: int) -> list[int]:
+    """The multiples of ``step`` that cut a span into even pieces, or into as many as it has steps."""
+    if span.first is None or span.last is None:
+        return []
+    steps = span.last // step - span.first // step + 1
+    pieces = min(pieces, steps)
+    return [(span.first // step + steps * piece // pieces) * step for piece in range(1, pieces)]
 
 
 def _list(executor: Executor, name: str | None) -> Catalog:
