@@ -5,20 +5,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
+from time import perf_counter
 from typing import Any
 
 from iotpool.client import Client
 from iotpool.data.batch import Batch
-from iotpool.errors import DataError
+from iotpool.errors import DataError, PartialWrite
 from iotpool.frame.inputs import Frame, as_frame, as_stream
 from iotpool.frame.roles import Layout
 from iotpool.frame.to_batch import Converter, TypesSeen, with_common_types
 from iotpool.load import Load, Report
+from iotpool.tsfile.thresholds import too_small
 
 STREAM_BYTES = 2**25
 """How much of a stream is converted together."""
 PIECE_BYTES = 2**26
 """How much of a frame is converted at a time, if it is more than twice as large."""
+_SMALL_BYTES = 2**18
 # What a small frame costs to hold, beyond its cells.
 _FRAME_BYTES, _COLUMN_BYTES = 1024, 256
 
@@ -48,6 +51,18 @@ def write_frame(
     """``layout`` has the fields of a `Layout`."""
     whole = as_frame(frame)
     converter = Converter(client, Layout(target, **layout))
+    is_plain = (
+        duplicates in ("error", "last")
+        and method in ("auto", "tablets")
+        and not (durable or progress or dry_run)
+    )
+    if (
+        is_plain
+        and whole
+        and 0 < whole.size() <= _SMALL_BYTES
+        and (report := _insert(client, converter, whole, method))
+    ):
+        return report
     advice = _ADVICE.format(precision=client.clock.precision)
     new_load = partial(Load, client, duplicates=duplicates, advice=advice)
     load: Load
@@ -71,6 +86,27 @@ def write_frame(
                 error.row += source.first_row
             raise
     return load.report
+
+
+def _insert(client: Client, converter: Converter, frame: Frame, method: str) -> Report | None:
+    """The short way for a small frame, where a load would take longer than the insert itself.
+
+    Gives None if there is anything to merge or to refuse, since a load says exactly what and where.
+    """
+    started = perf_counter()
+    try:
+        batches = converter.convert(frame, check_types=True)
+        if any(batch.repeats for batch in batches) or client.prepare(batches).refusals:
+            return None
+        client.insert(batches)
+    except BaseException as error:
+        if type(error) is PartialWrite:
+            return None
+        vars(error)["report"] = Report()
+        raise
+    points = sum(batch.points() for batch in batches)
+    reason = "it was asked for" if method == "tablets" else too_small(batches, False) or ""
+    return Report(frame.rows, points, perf_counter() - started, "tablets", reason)
 
 
 @dataclass(slots=True)
