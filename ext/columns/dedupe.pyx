@@ -118,7 +118,7 @@ def number_moments(Batch batch not None):
     return numbers, rows[:count], devices[:count]
 
 
-def settle(Column column not None, slots, Py_ssize_t count, bint last_wins):
+def pick_cells(Column column not None, slots, Py_ssize_t count, bint last_wins):
     """Put the cell of each row, in order, into its one of ``count`` slots.
 
     Returns the row that holds each slot, or -1; and the rows that found another value in theirs.

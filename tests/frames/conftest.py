@@ -11,3 +11,4 @@ def piece_size(request, monkeypatch):
     """Makes a frame of some hundred rows count as too large to convert at once."""
     if request.param == "in pieces":
         monkeypatch.setattr(write, "PIECE_BYTES", 4000)
+        monkeypatch.setattr(write, "_SMALL_BYTES", 0)

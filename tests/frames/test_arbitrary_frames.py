@@ -67,6 +67,7 @@ def cases(draw):
 def test_what_is_written_reads_back_equal(place, monkeypatch, case, form, piece_bytes):
     table, pivot, values = case
     monkeypatch.setattr(write, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(write, "_SMALL_BYTES", piece_bytes)
     place.target = fresh_name("t") if place.is_table else f"root.test.{fresh_name('d')}"
     expected, options = dict(values), {"time": "time", "tags": ["site"], "pivot": pivot}
     if any(expected[key] != value for key, value in values):

@@ -136,4 +136,5 @@ def _total(reports: Sequence[Report], corrections: Sequence[Report], seconds: fl
         reason=example.reason,
         duplicates=sum(report.duplicates for report in everything),
         durable=all(report.durable for report in everything),
+        advice=max(report.advice for report in reports),
     )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from iotpool._core.columns.dedupe import compare, number_moments, settle, shared_times
+from iotpool._core.columns.dedupe import compare, number_moments, pick_cells, shared_times
 from iotpool.data.batch import Batch, Column, Devices
 from iotpool.data.names import tree_node
 from iotpool.data.origin import Origin, Rows, Source, device_numbers, gather
@@ -83,7 +83,7 @@ def overwriting_rows(batch: Batch, *, equal_too: bool = False) -> Rows:
     if batch.repeats:
         moments, rows, _ = number_moments(batch)
         for column in batch.columns:
-            holders, clashing = settle(column, moments, len(rows), not equal_too)
+            holders, clashing = pick_cells(column, moments, len(rows), not equal_too)
             if equal_too:
                 clashing = np.flatnonzero(column.without(holders[holders >= 0]).present()).astype(np.int32)
             found.append(clashing)
@@ -99,7 +99,7 @@ def merge_rows(
     moments, rows, devices = number_moments(batch)
     cells, conflicts, resent = [], [], {}
     for name, column in zip(batch.names, batch.columns, strict=True):
-        holders, clashing = settle(column, moments, len(rows), last_wins)
+        holders, clashing = pick_cells(column, moments, len(rows), last_wins)
         cells.append(holders)
         if len(clashing):
             twins = holders[moments[clashing]]

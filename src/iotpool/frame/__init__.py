@@ -1,7 +1,6 @@
 """Turns data frames, and streams of them, into batches for a load."""
 
-from iotpool.frame.loader import Loader
 from iotpool.frame.write import write_frame
 from iotpool.load import Report
 
-__all__ = ["Loader", "Report", "write_frame"]
+__all__ = ["Report", "write_frame"]

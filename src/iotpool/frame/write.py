@@ -105,7 +105,7 @@ def _insert(client: Client, converter: Converter, frame: Frame, method: str) -> 
         vars(error)["report"] = Report()
         raise
     points = sum(batch.points() for batch in batches)
-    reason = "it was asked for" if method == "tablets" else too_small(batches, False) or ""
+    reason = "it was asked for" if method == "tablets" else too_small(batches) or ""
     return Report(frame.rows, points, perf_counter() - started, "tablets", reason)
 
 

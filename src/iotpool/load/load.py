@@ -49,6 +49,8 @@ class Report:
     """Values that gave way to a later one for the same series and time, under ``duplicates="last"``."""
     durable: bool = False
     """Whether all of it would survive a crash of the server."""
+    advice: str = ""
+    """What to change, if only a privilege or the server's version kept a large write off TsFiles."""
 
 
 class Load:
@@ -57,7 +59,7 @@ class Load:
     Batches are held until they fill a window, so they must not change before the next `checkpoint`, and an
     error may be about an earlier one. With ``on_reject``, cells that their series cannot take go there, as
     do conflicts that are found after sending began. ``distinct`` promises that no two blocks share a point.
-    ``advice`` ends the message of a conflict.
+    ``advice`` ends the message of a conflict, in the words of the caller's options.
     """
 
     def __init__(
@@ -106,6 +108,7 @@ class Load:
             reason=self._write.reason,
             duplicates=self._duplicates,
             durable=self._write.durable and not self._dry_run,
+            advice=self._write.advice,
         )
 
     def add(self, batches: Sequence[Batch], *, rows: int, again: Again | None = None) -> None:
