@@ -44,7 +44,7 @@ class Load:
             self.written[place] += rows
 
     def writer(self, database=None, target="root.soak.writer", spool=None):
-        """Fast enough to fill the replay window, which is meant to grow until then, in the first half."""
+        """Fast enough to fill the log, which is meant to grow until then, in the first half."""
         with self.pool(database) as pool, pool.writer(spool=spool) as writer:
             for rows in self.steps((database, target), 200, 0.25):
                 for row in rows:

@@ -62,6 +62,7 @@ class Stream:
         self.options = {
             "database": self.database,
             "pool_size": 2,
+            "whole_numbers": "INT64",
             "min_size": 0,
             "reconnect_interval": 0.2,
             "request_timeout": REQUEST_TIMEOUT,

@@ -32,7 +32,7 @@ class Executor:
         self.settings = settings
         self.cluster = cluster or Cluster(settings)
         self.pool = self.cluster.group
-        self.is_stopped = False
+        self._stops: tuple[threading.Event, ...] = ()
         self._home = settings.session_state
 
     @property
@@ -87,16 +87,22 @@ class Executor:
         return self.restarts
 
     def stoppable(self) -> Self:
-        """A twin with a `stop` of its own."""
-        return copy(self)
+        """A twin with a `stop` of its own, which also stops when this one does."""
+        twin = copy(self)
+        twin._stops = (*self._stops, threading.Event())
+        return twin
 
     def stop(self) -> None:
         """No insert leaves from now on. One that is being retried would else undo what is written next."""
-        self.is_stopped = True
+        self._stops[-1].set()
+
+    @property
+    def is_stopped(self) -> bool:
+        return any(stop.is_set() for stop in self._stops)
 
     def require_writable(self) -> None:
         """Asked before every attempt at an insert. Raises if none may leave."""
-        if self.is_stopped:
+        if self._stops and self.is_stopped:
             raise PoolClosed("the write was stopped")
 
     def reachable_nodes(self) -> list[str]:

@@ -227,7 +227,8 @@ class Checkpointer:
                 with self._comparison() as comparison:
                     if self._executor.count_restarts() != restarts:
                         return False
-                    comparison.restore()
+                    is_cluster = len(self._executor.cluster.nodes) > 1 or bool(self._dead_nodes)
+                    comparison.restore(is_cluster=is_cluster)
             if self._executor.count_restarts() != restarts:
                 return False
             unflushed.restarts, self._failing_since = restarts, None

@@ -96,9 +96,12 @@ class Recovery:
         for owner in changed:
             owner.on_deleted()
 
-    def restore(self) -> None:
-        """After a restart. What is resent enters the log again, so a second crash cannot take it."""
-        survivors = self._surviving_rows()
+    def restore(self, *, is_cluster: bool) -> None:
+        """After a restart. What is resent enters the log again, so a second crash cannot take it.
+
+        In a cluster a later row proves nothing, since a replica may have taken it after the crash.
+        """
+        survivors = self._surviving_rows() & (not is_cluster)
         is_new = self._new_rows()
         has_later_row = self._has_later(survivors, self._devices)
         # Other days may lie in other regions, each with a log of its own.

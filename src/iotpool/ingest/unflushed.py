@@ -6,7 +6,7 @@ A default server acknowledges a write while it is only in memory, and a crash ta
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -81,6 +81,8 @@ class UnflushedLog:
         self.began_at = time.time()
         """Since then, all that the pool has written is in the log."""
         self.before_next_write: dict[object, Callable[[], None]] = {}
+        self.closed_spools: dict[Hashable, Owner] = {}
+        """The owners of the entries that closed writers have left here, and in their spools too."""
         self._entries: deque[Entry] = deque()
         # For each device, or database with tables, `end` after its last write.
         self._places: dict[str, int] = {}

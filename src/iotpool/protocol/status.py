@@ -25,7 +25,7 @@ _AUTH = frozenset({801, NO_PERMISSION, 804, 820, 822})
 _QUOTAS = frozenset({1700, 1701, 1702, 1703, 1704, 1705})
 # Trouble of a node, a region or the network. The server does not flag all of these.
 _TRANSIENT = _QUOTAS | frozenset(
-    {306, 600, 602, 605, 606, 610, 611, 708, 713, 717, 721, NOT_LOGGED_IN, 901, 904, 906, 907, 1003, 1103}
+    {306, 600, 602, 605, 606, 610, 611, 708, 713, 717, 721, 722, NOT_LOGGED_IN, 901, 904, 906, 907, 1003, 1103}
 )
 # Faults of the request itself, which a node that is read-only or starting flags along with all else.
 _LASTING = _AUTH | {500, 507, 508, 509, 550, 607, 609, 615, 616, 620, 700, 701, 712, 715, 719, 720}

@@ -12,7 +12,6 @@ from iotpool._core.rows.accumulator import Accumulator
 from iotpool.data.accumulate import RowLog
 from iotpool.ingest.sender import Lane
 
-PART_BYTES = 3 * 2**19
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,10 +136,10 @@ class Buffer:
             self.held_bytes += rows.size
             return rows
 
-    def deal(self, rows: RowLog, end: int, lanes: int) -> list[Part]:
+    def deal(self, rows: RowLog, end: int, lanes: int, part_bytes: int) -> list[Part]:
         """Puts the next rows, which end at this position of the spool, into parts. Returns the new ones."""
         with self.lock:
-            full = min(PART_BYTES, self.max_bytes // (2 * lanes) + 1)
+            full = min(part_bytes, self.max_bytes // (2 * lanes) + 1)
             latest = self._latest_parts if len(self._latest_parts) == lanes else [None] * lanes
             parts = [
                 part

@@ -5,9 +5,9 @@ import math
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -16,6 +16,9 @@ import numpy as np
 
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator, RowLog
+from iotpool.data.batch import Batch
+from iotpool.errors import OutcomeUnknown
+from iotpool.schema.rejected import RejectedCells
 from iotpool.data.duplicates import overwriting_rows
 from iotpool.ingest.failures import Failure, NotDrained, count_rows
 from iotpool.ingest.rows import Outcome, RowError, store_rows
@@ -33,6 +36,11 @@ _TICK = 1.0
 _SPOOL_PATIENCE = 0.002
 _MOST_LANES = 32  # More would only make the batches smaller.
 _WARNING_INTERVAL = 60.0
+_PART_BYTES = 3 * 2**19
+# With such a backlog, rows go into one lane of large parts, which can be loaded as TsFiles.
+_BACKLOG_BYTES = 2**22
+_LARGE_PART_BYTES = 24 * 2**20
+_SECONDS_WITHOUT_FILES = 10.0  # after a large part has proved unfit for them
 _ALL_LANES = Lane(0, 0)
 
 
@@ -73,7 +81,7 @@ class Dispatcher:
         self._spool_waiters: list[tuple[int, Future[None]]] = []
         self._spooled_until = self._unspooled_until = 0
         self._disk_is_failing = False
-        self._warned_at = -math.inf
+        self._warned_at = self._try_files_at = -math.inf
         self.is_finished = False
         self.window = None if spool is None else Window(spool, self._inserter, client.checkpointer)
         self._follow_server()
@@ -157,13 +165,10 @@ class Dispatcher:
             self._reporter.tell_and_keep(failure_of(rows, dict.fromkeys(range(rows.rows), RowError(error))))
         with buffer.lock:
             buffer.parts.clear()
-        heir = checkpointer.owner
-        if spool is not None:
-            on_flushed = partial(_update_closed, spool, lambda again: again.advance(spool.sent, 0))
-            on_deleted = partial(_update_closed, spool, lambda again: again.note(deleted_before=spool.end))
-            heir = Owner(heir.on_failure, on_flushed=on_flushed, on_deleted=on_deleted, is_spooled=True)
-        checkpointer.log.hand_over(self._owner, heir)
-        if spool is not None:
+        if spool is None or self.window is None:
+            checkpointer.log.hand_over(self._owner, checkpointer.owner)
+        else:
+            self.window.leave_to_pool()
             if buffer.waiting:
                 log.warning("%s left in %s for the next writer", count_rows(buffer.waiting), spool.folder)
             elif not is_verified:
@@ -288,7 +293,9 @@ class Dispatcher:
         return self._spool is None or buffer.queued_bytes <= buffer.max_bytes // 2 - self._intake.ripe_size
 
     def _deal(self, rows: RowLog, end: int, linger: float = 0) -> None:
-        for part in self._buffer.deal(rows, end, self._count_lanes()):
+        has_backlog = self._buffer.queued_bytes >= _BACKLOG_BYTES and monotonic() >= self._try_files_at
+        lanes, part_bytes = (1, _LARGE_PART_BYTES) if has_backlog else (self._count_lanes(), _PART_BYTES)
+        for part in self._buffer.deal(rows, end, lanes, part_bytes):
             self._sender.submit(partial(self._store, part), part.lane, delay=linger)
 
     def _feed(self) -> None:
@@ -366,7 +373,8 @@ class Dispatcher:
             if part.failing_since is not None:  # The rows behind must not wait for those that are kept.
                 buffer.merge_following(part, buffer.max_bytes)
         try:
-            outcome = store_rows(self._inserter, part.rows)
+            is_large = part.rows.size >= _BACKLOG_BYTES and part.lane.lanes == 1
+            outcome = store_rows(self._inserter, part.rows, self._write_in_bulk if is_large else None)
         except Exception as error:
             part.failing_since = None
             self._note_obstacle(error)
@@ -390,6 +398,21 @@ class Dispatcher:
         if self._spool is not None:
             self._deadlines.put(math.inf)
         return AGAIN if left else None
+
+    def _write_in_bulk(self, batches: Sequence[Batch]) -> list[RejectedCells]:
+        prepared = self._inserter.prepare(batches)
+        rejected = prepared.refusals.copy()
+        write = self._client.bulk_write(
+            method="auto", durable=False, on_done=lambda _, cells: rejected.extend(cells), inserter=self._inserter
+        )
+        with closing(write):
+            write.send(prepared)
+            write.checkpoint()
+        if write.exposed:
+            raise OutcomeUnknown("the server has restarted while the rows were sent")
+        if write.method == "tablets":
+            self._try_files_at = monotonic() + _SECONDS_WITHOUT_FILES
+        return rejected
 
     def _keep_waiting_rows(self, part: Part, outcome: Outcome) -> RowLog:
         """All rows of the targets that must wait. Their errors are taken out of the outcome."""
@@ -431,11 +454,3 @@ class Dispatcher:
         if not self._inserter.executor.is_stopped and monotonic() > self._warned_at + _WARNING_INTERVAL:
             self._warned_at = monotonic()
             log.warning("the writer keeps its rows and tries again after: %s", error)
-
-
-def _update_closed(closed: Spool, change: Callable[[Spool], None]) -> None:
-    """Tells a closed writer's spool what has become of its window. A new writer on it hears for itself."""
-    with suppress(OSError, SpoolError):
-        if spool := closed.reopen():
-            change(spool)
-            spool.close(is_clean=spool.was_closed)

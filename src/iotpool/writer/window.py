@@ -7,18 +7,20 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.node import ServerRun
 from iotpool.data.accumulate import RowLog, to_batches
 from iotpool.ingest.checkpoints import Checkpointer
 from iotpool.ingest.inserter import Inserter
-from iotpool.ingest.unflushed import Entry
+from iotpool.ingest.unflushed import Entry, Owner
 from iotpool.protocol.connection import Connection
 from iotpool.protocol.tablets import encode
 from iotpool.schema.cache import targets_of
-from iotpool.writer.spool import Spool
+from iotpool.writer.spool import Spool, SpoolError
 
 log = logging.getLogger("iotpool.writer")
 
@@ -36,6 +38,24 @@ class Window:
         # Once the log has let go of the entries before a number, the spool may of the rows before a position.
         self._ends: deque[tuple[int, int]] = deque()
         self._noted_runs: list[ServerRun] = []
+        unflushed = checkpointer.log
+        if earlier := unflushed.closed_spools.pop((spool.folder, spool.sent), None):
+            unflushed.hand_over(earlier, inserter.owner)
+            self._ends.append((unflushed.end, spool.sent))
+            self.is_inherited = False
+
+    def leave_to_pool(self) -> None:
+        """After the writer's close, the pool's log goes on looking after the rows, and tells the spool."""
+        spool, unflushed = self._spool, self._checkpointer.log
+        heir = Owner(
+            self._checkpointer.owner.on_failure,
+            on_flushed=partial(_update_closed, spool, lambda again: again.advance(spool.sent, 0)),
+            on_deleted=partial(_update_closed, spool, lambda again: again.note(deleted_before=spool.end)),
+            is_spooled=True,
+        )
+        unflushed.hand_over(self._inserter.owner, heir)
+        if spool.kept < spool.sent and not self.is_inherited:
+            unflushed.closed_spools[spool.folder, spool.sent] = heir
 
     def advance(self, sent: int) -> None:
         """All rows before this position are acknowledged."""
@@ -109,3 +129,11 @@ class Window:
 
 def _runs(executor: Executor) -> list[ServerRun]:
     return [run for node in executor.cluster.nodes.values() for run in node.runs]
+
+
+def _update_closed(closed: Spool, change: Callable[[Spool], None]) -> None:
+    """Tells a closed writer's spool what has become of its window. A new writer on it hears for itself."""
+    with suppress(OSError, SpoolError):
+        if spool := closed.reopen():
+            change(spool)
+            spool.close(is_clean=spool.was_closed)
