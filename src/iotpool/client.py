@@ -141,13 +141,21 @@ class Client:
         """Casts batches to the types of their series, and sends no rows."""
         return self._inserter.prepare(batches)
 
-    def bulk_write(self, *, method: str, durable: "Durable", on_done: OnDone) -> "BulkWrite":
+    def bulk_write(
+        self, *, method: str, durable: "Durable", on_done: OnDone, inserter: Inserter | None = None
+    ) -> "BulkWrite":
+        """What is left in the log when it ends belongs to the owner of ``inserter``, by default the pool."""
         from iotpool.ingest.bulk import BulkWrite
         from iotpool.tsfile import FileLoader
 
         self._files = self._files or FileLoader(self.caller, self.schema)
         return BulkWrite(
-            self._inserter, self.checkpointer, self._files, method=method, durable=durable, on_done=on_done
+            inserter or self._inserter,
+            self.checkpointer,
+            self._files,
+            method=method,
+            durable=durable,
+            on_done=on_done,
         )
 
     def inserter_on(self, executor: Executor, owner: Owner | None = None) -> Inserter:

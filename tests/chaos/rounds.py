@@ -140,11 +140,13 @@ class Round:
         counts["kills"] += 1
 
     def _edit(self, counts):
-        """Another client corrects one row of each stream and deletes another, durably. Nothing may undo that."""
+        """Another client corrects one row of each stream and deletes another, for good."""
         for stream in self._streams:
             if stream.may_be_edited and len(rows := stream.rows_to_edit()) > 1:
                 pool = {None: self._tree, FLUSHED: self._tables, UNFLUSHED: self._others}[stream.database]
-                correction, deletion = (stream.ledger.enter(row.device, row.time) for row in self._random.sample(rows, 2))
+                correction, deletion = (
+                    stream.ledger.enter(row.device, row.time) for row in self._random.sample(rows, 2)
+                )
                 pool.insert_record(stream.target, stream.record(correction))
                 source = f"{stream.target} WHERE id = '{deletion.device}' AND"
                 if not stream.database:

@@ -292,7 +292,10 @@ class AsyncWriter(PlainWriter):
     def run(self):
         async def main():
             source = self.source()
-            async with AsyncSessionPool(self.proxy.url, **self.options) as pool, pool.writer(on_error=self.hear) as writer:
+            async with (
+                AsyncSessionPool(self.proxy.url, **self.options) as pool,
+                pool.writer(on_error=self.hear) as writer,
+            ):
                 self.writer = writer._value
                 while self.goes_on(0):
                     for row in source.take(8):

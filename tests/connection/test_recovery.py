@@ -26,10 +26,11 @@ from iotpool import (
 )
 from iotpool.local.folder import free_port
 from iotpool.protocol import structs
-from tests.support.mock_server import cut, (
+from tests.support.mock_server import (
     HANG_UP,
     SILENCE,
     MockServer,
+    cut,
     reply_frame,
     status,
     wait_for,

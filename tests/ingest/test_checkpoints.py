@@ -52,7 +52,9 @@ def test_closing_flushes_only_the_database_that_was_written(site, statements, wa
     assert flushes(statements) == ['FLUSH "test"' if site.database else "FLUSH root.`test`"]
 
 
-def test_a_database_deep_in_the_tree_is_found_and_a_dropped_one_is_no_error(iotdb_server, tree_pool, statements):
+def test_a_database_deep_in_the_tree_is_found_and_a_dropped_one_is_no_error(
+    iotdb_server, tree_pool, statements
+):
     database = f"root.{fresh_name('deep')}.er"
     tree_pool.execute(f"CREATE DATABASE {database}")
     with SessionPool(iotdb_server.url) as pool:
@@ -133,7 +135,9 @@ def test_the_writer_reads_no_rows_before_it_writes(site, statements):
 
 def test_a_sole_client_excludes_a_restart_by_time_or_by_the_servers_counters(mock, monkeypatch):
     query_ids = itertools.count(10_000)
-    mock.handlers["executeStatementV2"] = lambda _: structs.TSExecuteStatementResp(status(200), next(query_ids))
+    mock.handlers["executeStatementV2"] = lambda _: structs.TSExecuteStatementResp(
+        status(200), next(query_ids)
+    )
     with SessionPool(mock.url, pool_size=1, reconnect_interval=0.02) as pool:
         cut(mock, pool)
         assert restarts(pool) == 0
@@ -158,7 +162,11 @@ def test_a_restart_is_seen_though_no_connection_was_open(mock):
 
 
 def test_a_restart_is_seen_though_old_sockets_stay_open(mock):
-    with MockServer() as rebooted, Proxy(mock.url) as link, SessionPool(link.url, pool_size=2, min_size=1) as pool:
+    with (
+        MockServer() as rebooted,
+        Proxy(mock.url) as link,
+        SessionPool(link.url, pool_size=2, min_size=1) as pool,
+    ):
         link.target = rebooted.url
         with pool.session():
             assert restarts(pool) == 1

@@ -65,7 +65,9 @@ class Scene(Site):
 
     def user_who_may_not_flush(self):
         self.store_durably({-1: -1.0})
-        return self.user(*(("INSERT", "SELECT", "DELETE") if self.database else ("WRITE_DATA", "WRITE_SCHEMA")))
+        return self.user(
+            *(("INSERT", "SELECT", "DELETE") if self.database else ("WRITE_DATA", "WRITE_SCHEMA"))
+        )
 
     def held_back(self):
         """A proxy, for a pool that must not recover until the test lets it."""
@@ -91,14 +93,24 @@ def plain_inserts_are_restored_with_no_further_call(scene):
     for row in range(1, 5):
         pool.insert_record(scene.target, RowRecord(START + row, {"v": -1.0}, tags={"id": "d0"}))
     pool.insert_tablet(scene.tablet(numbered(range(1, 10))))
-    pool.insert_records((scene.target, RowRecord(START + n, {"v": float(n)}, tags={"id": f"d{n}"})) for n in (10, 11))
+    pool.insert_records(
+        (scene.target, RowRecord(START + n, {"v": float(n)}, tags={"id": f"d{n}"})) for n in (10, 11)
+    )
     yield RESTARTED
     wait_for(lambda: scene.read() == numbered(range(12)), 60)
 
 
 @scenario("tree", "table")
 def every_type_is_restored_as_it_was(scene):
-    fields = {"b": True, "i": 2**53 + 1, "f": 0.5, "s": "é'", "x": b"\0", "d": date(2024, 2, 29), 'a.`?"': 1.5}
+    fields = {
+        "b": True,
+        "i": 2**53 + 1,
+        "f": 0.5,
+        "s": "é'",
+        "x": b"\0",
+        "d": date(2024, 2, 29),
+        'a.`?"': 1.5,
+    }
     tags = {"id": "it's ?"}
     pool = scene.pool()
     writer = pool.writer(types={"f": "FLOAT"})
@@ -290,7 +302,9 @@ def what_was_dropped_stays_dropped(scene):
     pool.insert_tablet(scene.tablet(numbered(range(5))))
     proxy.refuse()
     yield RESTARTED
-    scene.other.execute(f"DROP TABLE {scene.target}" if scene.database else f"DELETE TIMESERIES {scene.target}.**")
+    scene.other.execute(
+        f"DROP TABLE {scene.target}" if scene.database else f"DELETE TIMESERIES {scene.target}.**"
+    )
     proxy.accept()
     pool.close()
     listing = "SHOW TABLES" if scene.database else f"SHOW TIMESERIES {scene.target}.**"

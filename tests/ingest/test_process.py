@@ -78,7 +78,10 @@ def test_a_programs_own_handler_is_never_replaced(site):
 
 @tree_only
 def test_the_workers_of_a_multiprocessing_pool_lose_no_row(site):
-    ending = "with multiprocessing.get_context('fork').Pool(2) as workers: workers.map(write, [range(n, 400, 4) for n in range(4)])"
+    ending = (
+        "with multiprocessing.get_context('fork').Pool(2) as workers:"
+        " workers.map(write, [range(n, 400, 4) for n in range(4)])"
+    )
     assert run(site, ending).returncode == 0
     assert site.read() == numbered(range(400))
 

@@ -195,7 +195,11 @@ def test_rows_that_fail_for_good_are_kept_for_the_importer(site, tmp_path, monke
     with site.pool() as pool:
         with pool.writer(spool=tmp_path, on_error=lambda _: None) as writer:
             writer.write(site.target, START + 1, {"v": 'a "word"', "w": 1.5}, {"id": "d0"})
-        pool.execute(f"ALTER TABLE {site.target} DROP COLUMN v" if site.database else f"DELETE TIMESERIES {site.target}.d0.v")
+        pool.execute(
+            f"ALTER TABLE {site.target} DROP COLUMN v"
+            if site.database
+            else f"DELETE TIMESERIES {site.target}.d0.v"
+        )
         (kept,) = tmp_path.glob("failed*.jsonl")
         import_files(pool, kept, site.database and site.target)
     assert (site.read(), site.read("w")) == ({1: 'a "word"'}, {1: 1.5})
@@ -288,7 +292,9 @@ WORKERS = """
 
 
 def test_prefork_workers_share_a_folder_and_a_survivor_sends_the_rows_of_the_dead(site, tmp_path):
-    result = run_program(WORKERS, site.url, f"127.0.0.1:{free_port()}", site.database or "", site.target, tmp_path, START)
+    result = run_program(
+        WORKERS, site.url, f"127.0.0.1:{free_port()}", site.database or "", site.target, tmp_path, START
+    )
     assert (result.returncode, result.stdout) == (0, "40\n"), result.stderr
     assert site.read() == numbered(range(40))
     assert not list(tmp_path.rglob("*.rows"))

@@ -73,7 +73,12 @@ def test_a_new_column_that_the_user_may_not_add_fails_only_its_row(site, login):
     change_right(site, login, "GRANT")
     with site.pool(**login) as pool, pool.writer(max_delay=60) as writer:
         for row in range(100):
-            writer.write(site.target, START + row, {"v": float(row)} | ({"new": 1.0} if row == 50 else {}), {"id": "d0"})
+            writer.write(
+                site.target,
+                START + row,
+                {"v": float(row)} | ({"new": 1.0} if row == 50 else {}),
+                {"id": "d0"},
+            )
         with pytest.raises(WriteError) as caught:
             writer.flush(30)
     assert [(row.time - START, row.columns) for row in caught.value.rows] == [(50, ("new",))]
@@ -99,7 +104,9 @@ def test_it_waits_out_a_real_quota():
                 errors = set()
                 for row in range(1, 10):
                     site.write(writer, [row])
-                    wait_for(lambda row=row: errors.add(writer.stats().last_error) or counts(writer)[0] == row)
+                    wait_for(
+                        lambda row=row: errors.add(writer.stats().last_error) or counts(writer)[0] == row
+                    )
         assert site.read() == numbered(range(10)) and errors != {None}
 
 

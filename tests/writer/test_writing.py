@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from iotpool import DataError, PartialCast, PoolClosed, RowRecord, SessionPool, WriteError
+from iotpool.tsfile import FileLoader
 from iotpool.writer import NotDrained
 from tests.support.mock_server import wait_for
 from tests.support.sites import START, counts, numbered
@@ -199,3 +200,23 @@ def test_an_offline_start_suits_a_nanosecond_server(odd_server, device):
 def test_bad_options_are_refused(mock_pool, option):
     with pytest.raises(ValueError):
         mock_pool.writer(**option)
+
+
+def test_a_backlog_goes_as_files_and_the_last_value_still_wins(site, proxy, tmp_path, monkeypatch):
+    uploads, upload = [], FileLoader.upload
+    monkeypatch.setattr(FileLoader, "upload", lambda *given: uploads.append(upload(*given)))
+    site.correct(0, 0.0)
+    rows, names = 150_000, ["v", *"abcdefghi"]
+    proxy.refuse()
+    with site.pool(proxy.url, min_size=0) as pool, pool.writer(spool=tmp_path) as writer:
+        append = writer.appender(site.target, names, {"id": "d0"})
+        for row in range(rows):
+            append(START + row, [float(row)] * 10)
+        for row, value in (7, -7.0), (rows - 1, -1.0), (rows - 2, "text"):
+            append(START + row, [value] + [0.0] * 9)
+        proxy.accept()
+        with pytest.raises(WriteError) as caught:
+            writer.flush(120)
+        site.write(writer, [rows - 3], value=lambda _: -3.0)
+    assert uploads and [(row.time - START, row.columns) for row in caught.value.rows] == [(rows - 2, ("v",))]
+    assert site.read() == numbered(range(rows)) | {7: -7.0, rows - 1: -1.0, rows - 3: -3.0}

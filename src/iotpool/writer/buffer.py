@@ -13,7 +13,6 @@ from iotpool.data.accumulate import RowLog
 from iotpool.ingest.sender import Lane
 
 
-
 @dataclass(frozen=True, slots=True)
 class WriterStats:
     """A writer's state. Of its rows always ``accepted == stored + failed + dropped + pending``."""

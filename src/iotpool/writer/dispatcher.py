@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ import numpy as np
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator, RowLog
 from iotpool.data.batch import Batch
-from iotpool.errors import OutcomeUnknown
-from iotpool.schema.rejected import RejectedCells
 from iotpool.data.duplicates import overwriting_rows
+from iotpool.errors import OutcomeUnknown
 from iotpool.ingest.failures import Failure, NotDrained, count_rows
 from iotpool.ingest.rows import Outcome, RowError, store_rows
 from iotpool.ingest.sender import AGAIN, Lane, Sender
 from iotpool.ingest.unflushed import Owner
 from iotpool.pool.process import spawn
+from iotpool.schema.rejected import RejectedCells
 from iotpool.writer.buffer import Buffer, Mark, Part
 from iotpool.writer.errors import Reporter, failure_of, save_failed_rows
 from iotpool.writer.spool import Spool, SpoolError, SpoolFolder
@@ -403,7 +403,10 @@ class Dispatcher:
         prepared = self._inserter.prepare(batches)
         rejected = prepared.refusals.copy()
         write = self._client.bulk_write(
-            method="auto", durable=False, on_done=lambda _, cells: rejected.extend(cells), inserter=self._inserter
+            method="auto",
+            durable=False,
+            on_done=lambda _, cells: rejected.extend(cells),
+            inserter=self._inserter,
         )
         with closing(write):
             write.send(prepared)
