@@ -119,7 +119,9 @@ class BulkWrite:
         else:
             self._inserter.submit(prepared, self._sender, self._on_inserted)
         if prepared.creates:  # The next lookup would take a series that is still being made for missing.
-            self.drain()
+            self._sender.wait()
+            if self._refused:
+                self.drain()
 
     def drain(self) -> None:
         """Returns when all is acknowledged, and later inserts are sure to overwrite it."""

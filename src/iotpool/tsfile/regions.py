@@ -6,7 +6,7 @@ more. That is also all that a wrong answer from this module costs.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -21,14 +21,18 @@ from iotpool.data.types import DataType
 from iotpool.errors import ServerError
 from iotpool.protocol.connection import Connection
 from iotpool.protocol.structs import TSExecuteStatementReq
+from iotpool.query.parallel import in_parallel
 from iotpool.schema.server_config import ServerConfig
 from iotpool.tsfile import thresholds
 from iotpool.tsfile.split import DEVICE, START, DeviceId, DeviceRows, Pieces, table_id
 
 UNKNOWN = -1
 
-_QUESTIONS_AT_ONCE = 200  # Their answers must fit the socket's buffer.
+_QUESTIONS_AT_ONCE = 100  # Their answers must fit the socket's buffer.
 _SCAN = re.compile(r'"DeviceNumber": "?(\d+)"?,.*?"RegionId": "?(\d+)', re.DOTALL)
+
+_Database = tuple[str, NDArray[np.intp], dict[int, int]]
+"""A database that has several regions: its name, its devices in a plan, and each known slot's region."""
 
 
 class KnownRegions:
@@ -65,7 +69,7 @@ class RegionFinder:
         """Learns what it can. Marks the pieces whose first rows must be stored before it can learn more."""
         chosen = np.zeros(len(pieces), np.bool_)
         if self._matters:
-            with suppress(ServerError):
+            with suppress(ServerError, RuntimeError):  # The second: no thread can start.
                 databases = self._recall()
                 if not self._rows.tags and self._is_worth_asking(pieces, partitions, with_rows=False):
                     self._ask_about_paths(databases)
@@ -79,7 +83,7 @@ class RegionFinder:
     def learn_from(self, first_rows: Pieces) -> None:
         """Asks about the devices of the rows that `look_up` marked, which are now stored."""
         self._known.rewriting_cost = 0
-        with suppress(ServerError):
+        with suppress(ServerError, RuntimeError):
             databases = self._recall()
             if self._rows.tags:
                 self._ask_about_rows(databases, first_rows)
@@ -119,14 +123,17 @@ class RegionFinder:
         cost = thresholds.asking_cost(slots, with_rows, self._executor.cluster.link.round_trip)
         return slots > 1 and self._known.rewriting_cost + self._rewriting_cost(mixed) > cost
 
-    def _recall(self) -> list[tuple[str, NDArray[np.intp], dict[int, int]]]:
-        """Applies what is known. Returns each database with several regions, its devices and its slots."""
+    def _recall(self) -> list[_Database]:
+        """Applies what is known, and returns the databases about which there may be more to learn."""
         databases = []
+        families = set() if self._rows.tags else {path.split(".", 2)[1] for path in self._rows.paths}
         for name, regions in self._config.data_regions().items():
             if self._rows.tags:
                 devices = np.arange(len(self._rows.ids) if name == self._executor.database else 0)
-            else:
+            elif name.split(".")[1] in families:
                 devices = np.flatnonzero([(path + ".").startswith(name + ".") for path in self._rows.paths])
+            else:
+                continue
             if len(self._executor.cluster.nodes) > 1:
                 self._nodes.update(regions)
             if len(regions) == 1:
@@ -139,22 +146,24 @@ class RegionFinder:
     def _apply(self, devices: NDArray[np.intp], slots: Mapping[int, int]) -> None:
         self._regions[devices] = [slots.get(slot, UNKNOWN) for slot in self._slots[devices].tolist()]
 
-    def _ask_about_paths(self, databases: Sequence[tuple[str, NDArray[np.intp], dict[int, int]]]) -> None:
+    def _ask_about_paths(self, databases: Sequence[_Database]) -> None:
+        """Asks about one device of each slot that has a region."""
+
+        def ask(devices: list[int]) -> Iterator[list[int]]:
+            paths = [self._rows.paths[device] for device in devices]
+            yield self._executor.call(partial(_newest_regions, paths), resend=True)
+
         self._known.rewriting_cost = 0
         for name, devices, slots in databases:
-            listed = self._config.ask(f"SHOW DATA SERIESSLOTID WHERE DATABASE = {name}", "SeriesSlotId")
+            in_use = self._config.ask(f"SHOW DATA SERIESSLOTID WHERE DATABASE = {name}", "SeriesSlotId")
             examples = dict(zip(self._slots[devices].tolist(), devices.tolist(), strict=True))
-            wanted = [slot for (slot,) in listed if slot in examples and slot not in slots]
-            for start in range(0, len(wanted), _QUESTIONS_AT_ONCE):
-                some = wanted[start : start + _QUESTIONS_AT_ONCE]
-                paths = [self._rows.paths[examples[slot]] for slot in some]
-                answers = self._executor.call(partial(_newest_regions, paths), resend=True)
-                slots.update(zip(some, answers, strict=True))
+            wanted = [examples[slot] for (slot,) in in_use if slot in examples and slot not in slots]
+            jobs = [wanted[at : at + _QUESTIONS_AT_ONCE] for at in range(0, len(wanted), _QUESTIONS_AT_ONCE)]
+            for asked, answers in in_parallel(ask, jobs, self._executor.width):
+                slots.update(zip(self._slots[asked].tolist(), answers, strict=True))
             self._apply(devices, slots)
 
-    def _ask_about_rows(
-        self, databases: Sequence[tuple[str, NDArray[np.intp], dict[int, int]]], first_rows: Pieces
-    ) -> None:
+    def _ask_about_rows(self, databases: Sequence[_Database], first_rows: Pieces) -> None:
         """No statement names the region of a table's device, short of an EXPLAIN for each.
 
         But a scan returns its rows region by region, and its EXPLAIN counts the devices of each region.
@@ -206,13 +215,13 @@ def _newest_regions(paths: Sequence[str], connection: Connection) -> list[int]:
     """The newest region that each device's slot has had, in one round trip."""
     connection.prepare_for_sql()
     method, regions = "executeStatementV2", []
-    questions = (f"SHOW DATA REGIONID WHERE DEVICE = {sql_path(path)}" for path in paths)
-    requests = (
-        TSExecuteStatementReq(connection.session_id, sql, connection.statement_id) for sql in questions
-    )
-    for reply in connection.call_many(
-        method, [connection.encoding.encode_call(method, one) for one in requests]
-    ):
+
+    def question(path: str) -> bytes:
+        sql = f"SHOW DATA REGIONID WHERE DEVICE = {sql_path(path)}"
+        request = TSExecuteStatementReq(connection.session_id, sql, connection.statement_id)
+        return connection.encoding.encode_call(method, request)
+
+    for reply in connection.call_many(method, map(question, paths)):
         _, found = decode(reply.queryResult or [], [None, DataType.INT32])
         regions.append(max(found.to_list() if found else (), default=UNKNOWN))
     return regions
