@@ -61,8 +61,10 @@ bench: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
 bench-tiny:
 	IOTPOOL_BENCH_SIZE=tiny $(MAKE) bench
 
-# Runs the benchmarks, then rewrites the tables and charts of docs/performance.md.
-report: bench
+# Runs the benchmarks, then rewrites the figures of docs/performance.md and docs/benchmarks.md.
+report:
+	rm -f build/benchmarks.json
+	$(MAKE) bench
 	$(RUN) benches.report
 
 clean:
