@@ -88,7 +88,7 @@ def usual_script(run, broker, messages):
 
 
 def test_draining(bench, tmp_path):
-    work = works.get("records", "tree", sized(40_000, 300))
+    work = works.get("records", "tree", sized(30_000, 300))
     messages = messages_of(work)
 
     def way(drain, *, stores=True):

@@ -137,6 +137,20 @@ def test_a_full_spool_leaves_messages_in_the_broker(iotdb_server, tree_pool, bro
         eventually(lambda: len(values(tree_pool, f"{device}.t1")) == 2000)
 
 
+def test_an_outage_does_not_hold_up_sigterm_or_change_text(tree_pool, proxy, broker, device, tmp_path):
+    arguments = ["--broker", broker.url, "--topic", TOPIC, "--to", device, "--url", proxy.url]
+    with CollectorProcess(tmp_path, *arguments) as collector:
+        publish(broker, readings([0]))
+        eventually(lambda: collector.metrics()["stored_rows_total"])
+        proxy.refuse()
+        proxy.cut()
+        publish(broker, [*readings([1], alarm="high"), *readings([2], alarm="none")])
+        collector.wait_for_log("rows wait")
+        assert collector.terminate() == 0, collector.log.read_text()
+    start(tree_pool, broker, device, collector.state).close()
+    assert [row.get("alarm") for row in stored(tree_pool, f"{device}.t1")] == [None, "high", "none"]
+
+
 def test_the_rejects_are_bounded(tree_pool, broker, device, tmp_path):
     state = tmp_path / "state"
     with start(tree_pool, broker, device, state, limits=Limits(rejects_bytes=4000)) as collector:

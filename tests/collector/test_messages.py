@@ -133,6 +133,11 @@ def test_options_for_names_and_nulls():
     assert result.devices == [("t", {"site": "n-1", "turbine": "t1", "id": "7"})]
 
 
+def test_a_payload_may_repeat_the_tag_of_its_topic():
+    result = decode({"v": 1}, {"Turbine": "t1", "v": 2}, {"turbine": "t2", "v": 3}, table=True)
+    assert result.fields == [{"v": 1}, {"v": 2}] and "--exclude" in result.reasons
+
+
 def test_line_protocol():
     payload = f'kiln,z=b,a=x\\ y temp=1,note="NA" {NOON}\nkiln temp=\nfan on=t {NOON_NS}'.encode()
     result = decode(payload)
@@ -140,6 +145,12 @@ def test_line_protocol():
     assert (result.times, result.fields) == ([NOON_NS] * 2, [{"temp": 1.0, "note": "NA"}, {"on": True}])
     assert [reject.payload for reject in result.rejects] == [b"kiln temp="]
     assert decode(payload, table=True, target=None).devices[1] == ("fan", {"turbine": "t1"})
+
+
+def test_readings_inside_an_object_are_rows():
+    result = decode({"id": "a", "readings": [{"ts": NOON, "v": 1}, {"ts": NOON + 1, "v": 2}]}, tags="id")
+    assert (result.times, result.fields) == ([NOON_NS, NOON_NS + 10**9], [{"v": 1}, {"v": 2}])
+    assert result.devices == ["root.farm.t1.a"] * 2
 
 
 def test_a_bad_item_does_not_take_its_list_with_it():
@@ -155,10 +166,15 @@ def test_a_bad_item_does_not_take_its_list_with_it():
         (b'{"v": 1, "v": 2}', "a key is repeated"),
         (b'{"a": {"v": 1, "v": 2}}', "a key is repeated"),
         (b'{"v": 1e999}', "too large"),
-        ({"a.b": 1, "a": {"b": 2}}, "same name"),
+        ({"a.b": 1, "a": {"b": 2}}, "a key is repeated"),
         (b"[" * 17 + b"]" * 17, "nested deeper"),
         (b"[" * 100_000, "nested deeper"),
         (b"1" * (2**20 + 1), "--max-message-size"),
+        ({f"k{number}": 1 for number in range(5000)}, "--max-fields"),
+        ({"k" * 100_000: [1] * 50_000}, "longer than"),
+        ({"k" * 1001: 1}, "longer than"),
+        ({f"k{number}": 1 for number in range(20_000)} | {"all": [{"ts": 1}] * 20_000}, "repeat"),
+        (("farm/t1/" + "x" * 1000, 1), "longer than"),
         (b"\xff\xfe\x00", "UTF-8"),
         (b"\x01\x02", "binary"),
         (("other/topic", 1), "fits no --topic"),

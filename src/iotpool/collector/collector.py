@@ -18,11 +18,10 @@ from iotpool.collector.decoder import Decoder, Reject, Row, write_row
 from iotpool.collector.devices import Devices
 from iotpool.collector.options import Broker, Limits, Subscription
 from iotpool.collector.state import RejectsFile, State
-from iotpool.collector.subscriber import Subscriber
+from iotpool.collector.subscriber import Subscriber, contents
 from iotpool.data.time import PER_SECOND
 from iotpool.errors import DataError, PoolTimeout, WriteError
 from iotpool.session_pool import SessionPool
-from iotpool.writer import NotDrained
 
 log = logging.getLogger("iotpool.collector")
 
@@ -202,7 +201,7 @@ class Collector:
             lot = self._backlog[0]
             if not self._is_decoded:
                 for message in lot.messages:
-                    decode(message.topic, bytes(message.payload), message.retain)
+                    decode(*contents(message))
                 self._is_decoded = True
                 self._message_count += len(lot.messages)
                 self._state.note_arrival(self._devices.last_arrival)
@@ -245,15 +244,22 @@ class Collector:
     def _drain(self) -> None:
         """Stores what is spooled, for as long as the server goes on taking it."""
         deadline, stored = monotonic() + _DRAIN_SECONDS, -1
-        while monotonic() < deadline and stored < (stored := self._writer.stats().stored):
-            with suppress(NotDrained):
+        while monotonic() < deadline:
+            stats = self._writer.stats()
+            if stats.stored == stored or stats.last_error or self._client.caller.is_cut_off:
+                break
+            stored = stats.stored
+            with suppress(WriteError):
                 self._writer.flush(_DRAIN_PATIENCE)
-                return self._close_writer(_DRAIN_SECONDS)
+                self._close_writer(deadline - monotonic() + _DRAIN_PATIENCE)
+                return
         self._close_writer(0)
 
     def _close_writer(self, timeout: float) -> None:
-        with suppress(NotDrained):
-            self._writer.close(timeout)
+        try:
+            self._writer.close(max(timeout, 0))
+        except WriteError as error:
+            log.warning("the spool keeps rows for the next start: %s", error)
 
     def _reject_failed_rows(self, error: WriteError) -> None:
         """The writer's ``on_error``, for values that the server or their series' type refused."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from iotpool.data.types import DataType, Types
 from iotpool.errors import DataError
 from iotpool.formats.cells import NullWords
 from iotpool.formats.line_protocol import REASONS, read_points
-from iotpool.formats.values import flattened
+from iotpool.formats.values import flattened, rows_in
 
 TIME_KEYS = ("time", "timestamp", "ts")
 
@@ -141,6 +142,10 @@ class _Reader:
         self._format, self._types = subscription.format, subscription.types or None
         self._times, self._nulls = TimeReader(subscription), NullWords(subscription.null)
         self._null_numbers = {*self._nulls.numbers, *self._nulls.integers}
+        time_keys = subscription.time or [
+            spell(key) for key in TIME_KEYS for spell in (str, str.title, str.upper)
+        ]
+        self._time_keys = [*time_keys, *(old for old, new in subscription.rename.items() if new in time_keys)]
         self._layout = lru_cache(_CACHED_LAYOUTS)(self._find_layout)
         #: The last levels of the topics that have brought JSON or line protocol.
         self._structured_levels: set[str] = set()
@@ -167,13 +172,13 @@ class _Reader:
 
     def _read_list(self, route: _Route, items: list[Any], retained: bool) -> None:
         for item in items:
-            original = item.copy() if type(item) is dict else item
             try:
                 if type(item) is not dict:
                     raise DataError("this item of the list is not an object")
-                self._add_object(route, item, retained)
+                is_nested = any(isinstance(value, dict | list) for value in item.values())
+                self._add_object(route, deepcopy(item) if is_nested else item.copy(), retained)
             except ValueError as error:
-                self._decoder.on_reject(Reject(route.topic, _reason(error), json.dumps(original).encode()))
+                self._decoder.on_reject(Reject(route.topic, _reason(error), json.dumps(item).encode()))
 
     def _read_lines(self, route: _Route, payload: bytes, retained: bool) -> bool:
         """False if the format is not known and this is not line protocol."""
@@ -213,10 +218,10 @@ class _Reader:
         """The object is used up."""
         types = set(map(type, members.values()))
         if dict in types or list in types:
-            leaves = list(flattened(members))
-            members = dict(leaves)
-            if len(members) < len(leaves):
-                raise DataError("a nested key has the same name as another key")
+            rows = rows_in(members, self._time_keys)
+            if len(rows) > 1:
+                return self._read_list(route, rows, retained)
+            (members,) = rows
         layout = self._layout(tuple(members))
         if layout.names is not None:
             members = _renamed(members, layout.names)
@@ -224,7 +229,7 @@ class _Reader:
             time = members.pop(layout.time[0])
         else:
             time = " ".join([str(members.pop(key)) for key in layout.time]) or None
-        device = route.device
+        device = None if layout.tags else route.device
         if device is None:
             self._note_structure(route)
             device = self._device(route, {name: members.pop(key) for name, key in layout.tags.items()})
@@ -282,14 +287,16 @@ class _Reader:
             time = () if subscription.time == (ARRIVAL,) else tuple(find(subscription.time).values())
             if 0 < len(time) < len(subscription.time):
                 raise DataError(f"the message has only a part of --time {','.join(subscription.time)}")
-        return _Layout(None if names == keys else names, time, find(subscription.tags))
+        # A payload often repeats a tag of its topic, and in a table no field can have a tag's name.
+        repeated = {*self.pattern.names, *subscription.tag} - {FIELD} if self._devices.table else ()
+        return _Layout(None if names == keys else names, time, find([*subscription.tags, *repeated]))
 
     def _device(self, route: _Route, tags: dict[str, Any]) -> Device:
         subscription = self.subscription
         if subscription.target is None:
             raise DataError("only line protocol names its own table; say where this goes with --to TABLE")
         device = self._devices.get(subscription.target, self._in_order(route, tags))
-        if not subscription.tags:
+        if not tags:
             route.device = device
         return device
 
@@ -298,7 +305,8 @@ class _Reader:
         for name in own_tags.keys() & route.tags.keys():
             if str(own_tags[name]) != route.tags[name]:
                 raise DataError(
-                    f"the tag {name!r} is {route.tags[name]!r} by the topic or --tag, but not here"
+                    f"{name!r} is {route.tags[name]!r} by the topic or --tag, but not in the payload;"
+                    " --exclude or --rename the payload's"
                 )
         tags, listed = route.tags | own_tags, self.subscription.tags
         unlisted = {name: value for name, value in tags.items() if name not in listed}
@@ -371,20 +379,29 @@ class _Reader:
         if holds_text:
             return str(text)
         value = read_text(str(text), self._nulls)
-        if holds_text is None and (value is not None or is_new):
-            kind, is_certain = self.subscription.types.get(name), True
-            try:
-                existing = self._devices.existing_type(device, name)
-                kind = kind if existing is None else existing
-            except TimeoutError:
-                is_certain = False
-            if kind is not None:
-                holds_text = kind in _TEXT_TYPES
-            elif value is not None:  # The series is new, and JSON's quotes say that it is text.
-                holds_text = isinstance(value, str) or type(text) is not _BareText
-            if is_certain and holds_text is not None:
-                device.holds_text[name] = holds_text
+        seems_text = name in device.holds_text
+        if holds_text is None and (value is not None or is_new or seems_text):
+            # For a new series, JSON's quotes say that it is text.
+            is_quoted = type(text) is not _BareText
+            guess = (seems_text or None) if value is None else (is_quoted or isinstance(value, str))
+            holds_text = self._holds_text(device, name, guess)
         return str(text) if holds_text else value
+
+    def _holds_text(self, device: Device, name: str, guess: bool | None) -> bool | None:
+        """An existing series decides, then --type, and then the guess. Remembers what is certain."""
+        kind, is_certain = None, True
+        try:
+            kind = self._devices.existing_type(device, name)
+        except TimeoutError:
+            is_certain = False
+        if kind is None:
+            kind = self.subscription.types.get(name)
+        holds_text = guess if kind is None else kind in _TEXT_TYPES
+        if holds_text or (is_certain and holds_text is not None):
+            device.holds_text[name] = holds_text if is_certain else None
+        else:
+            device.holds_text.pop(name, None)
+        return holds_text
 
 
 class _BareText(str):

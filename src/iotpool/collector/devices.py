@@ -1,6 +1,5 @@
 """What the collector remembers of each device: its fields, and the last time of arrival that it was given."""
 
-import logging
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from threading import Thread
@@ -13,8 +12,6 @@ from iotpool.data.tags import label_text, tag_path
 from iotpool.data.time import PER_SECOND
 from iotpool.data.types import DataType
 from iotpool.errors import DataError, Error
-
-log = logging.getLogger("iotpool.collector")
 
 _LONGEST_NAME = 1000
 _LOOKUP_PATIENCE = 1.0
@@ -32,8 +29,8 @@ class Device:
         self.target, self.tags = target, tags
         #: For each field, the topic on which it first came.
         self.topics: dict[str, str] = {}
-        #: Whether each field's series holds text, where that is known.
-        self.holds_text: dict[str, bool] = {}
+        #: Whether each field's series holds text. None if it seems to, but the server could not be asked.
+        self.holds_text: dict[str, bool | None] = {}
         self.arrival = 0
         self.arrived_fields: Collection[str] = ()
 
@@ -128,7 +125,7 @@ class Devices:
                     (series,) = client.schema.devices(client.caller, [device.target], [column])
                 answer.set_result(series.types.get(column))
             except Error as error:
-                log.debug("cannot look up %s of %s: %s", name, device.target, error)
+                answer.set_exception(TimeoutError(error))
 
         Thread(target=ask, name="iotpool-collector-lookup", daemon=True).start()
         self._next_lookup = monotonic() + _LOOKUP_PAUSE

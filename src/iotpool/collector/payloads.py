@@ -87,13 +87,18 @@ class TimeReader:
         self._format, self._unit = subscription.time_format, subscription.time_unit
         self._converter = TimeConverter("ns", subscription.zone, self._unit)
         self._by_unit = {unit: self._converter.with_unit(unit) for unit in PER_SECOND}
+        # Numbers a little above one whose unit was worked out have that unit too.
+        self._low, self._high, self._last_converter = 0.0, 0.0, self._converter
 
     def read(self, time: object) -> int:
         """The usual forms take a short way. `read_times` knows all, and says what is wrong."""
         if self._format is None:
             if type(time) is int or type(time) is float:
+                if self._low <= time < self._high:
+                    return self._last_converter.tick(time)
                 if _FIRST_TIME < time < _LAST_TIME and (unit := self._unit or unit_by_size(int(time))):
-                    return self._by_unit[unit].tick(time)
+                    self._low, self._high, self._last_converter = time, time * 1.001, self._by_unit[unit]
+                    return self._last_converter.tick(time)
             elif type(time) is str:
                 with suppress(DataError):
                     return self._converter.instant(time)

@@ -8,7 +8,7 @@ from iotpool.collector.decoder import Decoder, Reject, Row, write_row
 from iotpool.collector.devices import Devices
 from iotpool.collector.options import Broker, Limits, Subscription
 from iotpool.collector.state import format_time
-from iotpool.collector.subscriber import Subscriber
+from iotpool.collector.subscriber import Subscriber, contents
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.tags import TagOrder
 
@@ -27,11 +27,12 @@ def preview(
     with closing(Subscriber(broker, filters)) as subscriber:
         while True:
             for message in subscriber.receive(0.5):
-                decoder.decode(message.topic, bytes(message.payload), message.retain)
+                topic, payload, retained = contents(message)
+                decoder.decode(topic, payload, retained)
                 lines = [_row_text(row) for row in rows if write_row(checker, row, rejects.append)]
                 lines += [f"rejected {_pairs(each.fields)}".rstrip() + f": {each.reason}" for each in rejects]
                 for line in lines or ["skipped: it has no value, or is retained and has no time"]:
-                    yield _printable(f"{message.topic} -> {line}")
+                    yield _printable(f"{topic} -> {line}")
                 subscriber.acknowledge([message], subscriber.connection)
                 checker.take()
                 rows.clear()

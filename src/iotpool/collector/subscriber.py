@@ -29,8 +29,18 @@ WINDOW = 1000
 _FOREVER = 0xFFFFFFFF
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _MOST_BYTES = 4 << 20
+_UPKEEP_SECONDS = 0.5
 _GOODBYE_SECONDS = 2.0
+_UNUSED_FILTER = "iotpool/unused"
 _PASSING_REFUSALS = ("Server unavailable", "Server busy", "Quota exceeded", "Connection rate exceeded")
+
+
+def contents(message: MQTTMessage) -> tuple[str, bytes, bool]:
+    """A message's topic and payload, and whether it is an old one that the broker had retained."""
+    try:
+        return message.topic, bytes(message.payload), message.retain
+    except UnicodeDecodeError:  # No broker should pass such a topic on.
+        return "", bytes(message.payload), message.retain
 
 
 class Subscriber:
@@ -54,7 +64,8 @@ class Subscriber:
         self._broker, self._filters, self._on_subscribed = broker, list(filters), on_subscribed
         self._dropped_filters = [each for each in old_filters if each not in filters]
         self._is_persistent, self._expects_session = bool(client_id), bool(old_filters)
-        self._has_subscribed = self._is_caught_up = False
+        self._has_subscribed = False
+        self._answered = 0
         self._messages: list[MQTTMessage] = []
         self._refusal: Error | None = None
         self._last_problem: str | None = None
@@ -88,8 +99,11 @@ class Subscriber:
                 self._connect()
             timeout = min(timeout, max(self._next_attempt - now, 0))
         if now >= self._next_upkeep:
-            self._next_upkeep = now + 0.5
-            paho.loop_misc()
+            self._next_upkeep = now + _UPKEEP_SECONDS
+            if may_read:
+                paho.loop_misc()
+            else:  # paho would hang up for lack of an answer to its ping. Any request keeps the broker content.
+                paho.unsubscribe(_UNUSED_FILTER)
         self._wait(timeout, may_read)
         messages, size = self._messages, 0
         while may_read and len(messages) < WINDOW and size < _MOST_BYTES:
@@ -140,9 +154,9 @@ class Subscriber:
         if self._paho.is_connected():
             # Closing a socket with unread messages resets it, and the broker may then miss our last
             # acknowledgements. Its answer to this request shows that it has read them.
-            self._is_caught_up, deadline = False, monotonic() + _GOODBYE_SECONDS
-            self._paho.unsubscribe("iotpool/goodbye")
-            while self._paho.is_connected() and not self._is_caught_up and monotonic() < deadline:
+            deadline = monotonic() + _GOODBYE_SECONDS
+            _, request = self._paho.unsubscribe(_UNUSED_FILTER)
+            while self._paho.is_connected() and self._answered != request and monotonic() < deadline:
                 self._wait(0.1, True)
                 self._paho.loop_read()
                 self._messages.clear()
@@ -213,8 +227,8 @@ class Subscriber:
         self._expects_session = self._is_persistent
         self._dropped_filters, self._last_problem, self._pause = [], None, _FIRST_PAUSE
 
-    def _on_unsubscribe(self, *_: Any) -> None:
-        self._is_caught_up = True
+    def _on_unsubscribe(self, _: Client, __: Any, request: int, *___: Any) -> None:
+        self._answered = request
 
     def _on_disconnect(self, _: Client, __: Any, ___: Any, reason: ReasonCode, ____: Any) -> None:
         if self.is_subscribed:
