@@ -53,5 +53,6 @@ def test_memory_is_flat(iotdb_server, broker, device, tmp_path):
     print(f"the spool was full for {seconds_full:.0f} s")
     with SessionPool(iotdb_server.url) as pool:
         assert sum(*pool.query(f"select count(v0) from {device}.*").rows()) == seconds * RATE
+        pool.execute(f"delete timeseries {device}.**")
     assert seconds_full and max(megabytes) < 300
     assert tenths[9] < tenths[8] * 1.05 and tenths[6] < tenths[5] * 1.05

@@ -123,14 +123,14 @@ def test_collectors_share_a_feed_but_not_a_state_folder(tree_pool, broker, devic
     assert values(tree_pool, f"{device}.t1") == list(range(100))
 
 
-def test_a_full_spool_leaves_messages_in_the_broker(iotdb_server, tree_pool, broker, device, tmp_path):
+def test_a_full_spool_leaves_messages_in_the_broker(tree_pool, broker, device, tmp_path):
     state, limits = tmp_path / "state", Limits(spool_bytes=64 << 10)
     with (
-        SessionPool(f"{HOST}:{free_port()}", min_size=0) as nowhere,
+        SessionPool(f"{HOST}:{free_port()}", min_size=0, wait_timeout=0.1) as nowhere,
         start(nowhere, broker, device, state, limits=limits) as collector,
     ):
         publish(broker, readings(range(2000), w=0.5, x=0.5, y=0.5, z=0.5))
-        eventually(lambda: collector.stats().is_full)
+        eventually(lambda: collector.stats().is_full and collector.stats().server_error)
         assert "spool is full" in collector.stats().problem
     assert 0 < collector.stats().pending <= collector.stats().messages < 2000
     with start(tree_pool, broker, device, state, limits=limits):
@@ -145,8 +145,9 @@ def test_an_outage_does_not_hold_up_sigterm_or_change_text(tree_pool, proxy, bro
         proxy.refuse()
         proxy.cut()
         publish(broker, [*readings([1], alarm="high"), *readings([2], alarm="none")])
-        collector.wait_for_log("rows wait")
+        eventually(lambda: collector.metrics()["pending_rows"] == 2)
         assert collector.terminate() == 0, collector.log.read_text()
+    assert "waiting 2" in collector.log.read_text()
     start(tree_pool, broker, device, collector.state).close()
     assert [row.get("alarm") for row in stored(tree_pool, f"{device}.t1")] == [None, "high", "none"]
 

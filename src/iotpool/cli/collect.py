@@ -136,7 +136,10 @@ def command(server: Server, state: Path | None, metrics: str | None, dry_run: bo
             raise click.UsageError("name a folder for the spool and the client id, as in --state ./state")
         server = replace(server, password=_password(given["password_file"], server.password))
         whole_numbers = given["whole_numbers"] or "DOUBLE"
-        pool = stack.enter_context(server.connect(min_size=0, time_unit="ns", whole_numbers=whole_numbers))
+        # The writer never gives up, so a short wait only makes it report an outage sooner.
+        pool = stack.enter_context(
+            server.connect(min_size=0, wait_timeout=2, time_unit="ns", whole_numbers=whole_numbers)
+        )
         collector = stack.enter_context(Collector(pool, broker, subscriptions, state=state, limits=limits))
         if metrics is not None:
             stack.enter_context(serve_metrics(metrics, collector.stats))
@@ -219,8 +222,8 @@ def _supervise(collector: "Collector", show_status: Callable[[str], object] | No
         stats = collector.stats()
         if stats.is_full and not before.is_full:
             log.warning("the spool is full, so messages wait in the broker; --spool-size sets its size")
-        if bool(stats.server_error) != bool(before.server_error):
-            log.warning("%s", f"rows wait: {stats.server_error!r}" if stats.server_error else "storing again")
+        if before.server_error and not stats.server_error:
+            log.info("the server takes rows again")
         if show_status is not None:
             show_status(f"{_summary(stats)}; {stats.problem or f'{stats.messages - before.messages:,}/s'}")
         elif monotonic() >= next_log:

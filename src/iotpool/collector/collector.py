@@ -33,7 +33,7 @@ _IDLE_SECONDS = 0.5
 _FULL_SECONDS = 0.05
 _STALLED_SECONDS = 10.0
 # A drain gives up when no row has been stored for so long. The rest stay in the spool.
-_DRAIN_PATIENCE = 5.0
+_DRAIN_PATIENCE = 3.0
 _DRAIN_SECONDS = 60.0
 
 

@@ -16,7 +16,7 @@ from iotpool.collector.payloads import TimeReader, read_json, read_text
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.names import tree_node
 from iotpool.data.rows import RowRecord
-from iotpool.data.types import DataType, Types
+from iotpool.data.types import DataType, Types, parse_type
 from iotpool.errors import DataError
 from iotpool.formats.cells import NullWords
 from iotpool.formats.line_protocol import REASONS, read_points
@@ -394,8 +394,8 @@ class _Reader:
             kind = self._devices.existing_type(device, name)
         except TimeoutError:
             is_certain = False
-        if kind is None:
-            kind = self.subscription.types.get(name)
+        if kind is None and name in self.subscription.types:
+            kind = parse_type(self.subscription.types[name], name)
         holds_text = guess if kind is None else kind in _TEXT_TYPES
         if holds_text or (is_certain and holds_text is not None):
             device.holds_text[name] = holds_text if is_certain else None

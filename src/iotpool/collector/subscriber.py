@@ -102,7 +102,7 @@ class Subscriber:
             self._next_upkeep = now + _UPKEEP_SECONDS
             if may_read:
                 paho.loop_misc()
-            else:  # paho would hang up for lack of an answer to its ping. Any request keeps the broker content.
+            else:  # paho would miss the answer to its ping and hang up. Any request keeps the link open.
                 paho.unsubscribe(_UNUSED_FILTER)
         self._wait(timeout, may_read)
         messages, size = self._messages, 0
