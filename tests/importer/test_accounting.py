@@ -225,7 +225,8 @@ def test_the_lines_of_a_damaged_file_add_up(tmp_path, monkeypatch, lines, ending
         flows, stored, rejected, skipped = account_for(path)
     except DataError:
         event("refused")
-        is_headless = lines[0].time and not lines[0].text.startswith("{")
+        first = next(line for line in lines if line.text)
+        is_headless = first.time and not first.text.startswith("{")
         assert is_headless or not all(line.intact for line in lines)
         return
     event("read")

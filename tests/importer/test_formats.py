@@ -294,3 +294,81 @@ def test_a_historians_parquet_can_be_pivoted(read):
         (f"{TARGET}.`8`", "a"): {1: 2.0},
         (f"{TARGET}.`7`", "b"): {2: "OPEN"},
     }
+
+
+def test_a_list_of_readings_gives_a_row_for_each(read):
+    readings = [{"ts": 1, "v": 1.5}, {"ts": 2, "v": "ERR"}, {"ts": 3, "v": 2.5, "gps": {"lat": 9}}]
+    outcome = read(json.dumps({"unit": "a", "body": {"data": readings}, "parts": [{"no": 7}]}), tags="unit")
+    device = f"{TARGET}.a"
+    assert outcome.points == {
+        (device, "parts.0.no"): {1: 7, 2: 7, 3: 7},
+        (device, "v"): {1: 1.5, 3: 2.5},
+        (device, "gps.lat"): {3: 9},
+    }
+    rejected = json.loads(outcome.rejects_files[0].read_text())
+    assert (rejected["iotpool_line"], rejected["unit"], rejected["ts"], rejected["v"]) == (1, "a", 2, "ERR")
+
+
+def test_a_json_document_keeps_its_line_numbers(read, any_piece_size):
+    content = json.dumps([{"time": n or "never", "v": 1} for n in (1, 2, 0, 4)], indent=1)
+    outcome = read(content)
+    assert (outcome.times, outcome.rejected_lines) == ([1, 2, 4], [10])
+    assert json.loads(outcome.rejects_files[0].read_text())["time"] == "never"
+    with pytest.raises(DataError, match="line 14: the object that begins here is not valid JSON"):
+        read(content[:-9])
+
+
+def test_json_keys_that_few_rows_have_arrive_like_the_others(read, any_piece_size):
+    rows = [{"time": n, "unit": "ab"[n % 2], "all": n, f"k{n % 50}": [n, 0.5, "x"][n % 50 % 3]} for n in range(100)]
+    rows[7]["time"], rows[3]["k3"] = "never", True
+    outcome = read("\n".join(map(json.dumps, rows)), tags="unit", existing={f"{TARGET}.b": {"k3": "INT32"}})
+    expected = {}
+    for row in rows[:7] + rows[8:]:
+        for name in list(row)[2:]:
+            expected.setdefault((f"{TARGET}.{row['unit']}", name), {})[row["time"]] = row[name]
+    assert outcome.points == expected
+
+
+def test_int96_is_utc_and_does_not_wrap_around(read):
+    def spark(table, sink):
+        pyarrow.parquet.write_table(table, sink, use_deprecated_int96_timestamps=True)
+
+    last = datetime.datetime(9999, 12, 31)
+    outcome = read(saved(spark, {"time": [*MOMENTS, last], "until": [last] * 3}), zone="Asia/Tokyo")
+    assert (outcome.points, outcome.rejected_lines) == ({"until": dict.fromkeys([T1, T2], last.replace(tzinfo=datetime.UTC))}, [3])
+    fine = {"time": pa.array([T1 * 10**6 + 7], pa.timestamp("ns")), "v": [1]}
+    assert read(saved(spark, fine), precision="ns").times == [T1 * 10**6 + 7]
+
+
+def test_a_pandas_period_is_the_time_at_which_it_starts(read):
+    pandas = pytest.importorskip("pandas")
+    periods = {frequency: pandas.period_range("2024-03-02", periods=1, freq=frequency) for frequency in "DQW"}
+    outcome = read(pandas.DataFrame(periods).to_parquet(), time="D")
+    assert outcome.points == {"Q": {T2: datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC)}}
+    assert "Period of frequency W-SUN" in outcome.rejects[0].reason
+
+
+def with_sheet_xml(content, old, new):
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return zipped({name: archive.read(name).replace(old, new) for name in archive.namelist()})
+
+
+def test_a_formula_without_a_result_is_rejected(read):
+    content = workbook({"Data": [[None, "time", "a", "b"], [None, 1, 5, 77], [None, 2, 6, 88]]})
+    content = with_sheet_xml(with_sheet_xml(content, b"<v>77</v>", b"<f>C2*2</f><v/>"), b"<v>88", b"<f>C3*2</f><v>88")
+    outcome = read(content)
+    assert (outcome["a"], outcome["b"], outcome.rejected_lines) == ([5, 6], [88], [2])
+    assert "'b': the formula has no saved result" in outcome.rejects[0].reason
+    assert read(content, exclude="b").rejected == 0
+
+
+def test_a_sheet_that_is_huge_and_nearly_empty_is_refused(read):
+    content = with_sheet_xml(workbook({"Data": [["time", "v"], [1, 2]]}), b'r="B2"', b'r="XFD9000"')
+    with pytest.raises(DataError, match="row 9,000 and column 16,384"):
+        read(content)
+
+
+def test_a_sheets_time_of_day_may_be_the_end_of_the_day(read):
+    day, clock = datetime.datetime(2024, 3, 1), datetime.datetime(1899, 12, 30)
+    rows = [["Date", "Time", "v"], *([day, clock + datetime.timedelta(hours=hours), 1] for hours in (12, 24))]
+    assert read(workbook({"Data": rows})).times == [T2 - 43_200_000, T2]

@@ -212,3 +212,43 @@ def test_a_long_cell_is_read_and_one_past_the_limit_refused(read):
 def test_too_many_columns_are_refused(read):
     with pytest.raises(DataError, match="more columns than the limit"):
         read(f"time,{','.join(f'c{n}' for n in range(MAX_COLUMNS))}\n1{',1' * MAX_COLUMNS}\n")
+
+
+def test_a_repeated_name_is_numbered(read):
+    outcome = read("time,q,q_2,q,time,q\n1,2,3,4,1,5\n")
+    assert outcome.points == {"q": {1: 2}, "q_2": {1: 3}, "q_3": {1: 4}, "q_4": {1: 5}}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Time,Fan A,,Fan B,\n,rpm,amps,rpm,amps",
+        ",Fan A,,Fan B,\nTime,rpm,amps,rpm,amps",
+        ",Fan A,Fan A,Fan B,Fan B\n,rpm,amps,rpm,amps\nTime,,,,",
+    ],
+)
+def test_two_rows_of_names_are_joined(read, header):
+    outcome = read(f"{header}\n2024-03-01 10:00,1,2,3,4\n2024-03-01 11:00,5,6,7,8,9\n")
+    names = ["Fan A_rpm", "Fan A_amps", "Fan B_rpm", "Fan B_amps"]
+    assert outcome.points == {name: {T1: value} for value, name in enumerate(names, 1)}
+    assert ",".join(names) in outcome.rejects_files[0].read_text()
+
+
+def test_rows_may_have_names_that_the_header_leaves_out(read):
+    assert read('"at" "v"\n"240" "2024-03-01 10:00" 5\n"9" "2024-03-01 11:00" 6\n').points["v"][T1] == 5
+    with pytest.raises(DataError, match="more cells than the header's 2"):
+        read("no,time\n240,2024-03-01 10:00,5\n")
+
+
+def test_times_of_day_can_be_names(read):
+    assert read("Meter 4\nDate,06:00,18:00\n2024-03-01,1,2\n")["18:00"] == [2]
+
+
+def test_paths_need_no_backticks(read):
+    assert list(read("Time,root.farm.007.a b\n1,2\n", target=None).points) == [("root.farm.`007`", "a b")]
+    assert list(read("Time,Device,v\n1,root.farm.T-1,2\n", target=None).points) == [("root.farm.`T-1`", "v")]
+    assert list(read("time,v\n1,2\n", target="root.`a.b`.T-1").points) == [("root.`a.b`.`T-1`", "v")]
+
+
+def test_an_empty_column_is_said_to_have_no_values(read):
+    assert "unnamed_1  no values" in read(",time,v\n,1,2\n").description

@@ -251,3 +251,69 @@ def test_the_calendar_is_pythons(moments):
         found, exists = TimeCells.scan(cells).in_order(order)
         assert exists.all()
         assert (found.seconds * 10**6 + found.nanos // 1000).tolist() == expected
+
+
+def test_a_dotted_year_may_come_first(read, any_piece_size):
+    content = times("24.01.20 23:50", "24.01.21 00:00", "24.01.21 00:10")
+    with pytest.raises(DataError, match=r"say --time-format year-first \(2024-01-20 to 2024-01-21\)$"):
+        read(content)
+    assert read(content, time_format="year-first").times[1] == DAY - 10 * 86_400_000
+    assert read(times("20.01.24 23:50", "21.01.24 00:00")).times[1] == DAY - 10 * 86_400_000
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"),
+    [
+        (2093013114, "--time-format %Y%m%d%H"),
+        (202401311405, "--time-format %Y%m%d%H%M"),
+        (MOMENT // 1000, "--time-unit s"),
+        (MOMENT * 10**6, "--time-unit ns"),
+    ],
+)
+def test_advice_offers_only_what_gives_a_plausible_time(read, number, advice):
+    with pytest.raises(DataError) as refused:
+        read(times(number))
+    assert str(refused.value).partition("; say ")[2] == advice
+
+
+def test_an_epoch_that_lost_or_gained_digits_is_rejected(read, any_piece_size):
+    cells = [MOMENT + step for step in range(8)]
+    outcome = read(times(*cells[:4], str(MOMENT)[1:], 17, f"{MOMENT}1", *cells[4:]))
+    assert (outcome.times, outcome.rejected_lines) == (cells, [6, 7, 8])
+
+
+def test_epochs_may_reach_back_to_when_they_had_fewer_digits(read):
+    cells = [year * 31_556_952_000 for year in range(20, 54)]
+    assert read(times(*cells)).times == cells
+
+
+def test_a_column_of_hours_belongs_to_the_date(read):
+    hour = 3_600_000
+    with pytest.raises(DataError, match="--time day,Hour or --time day"):
+        read("day,Hour,v\n2024-01-31,6,1\n")
+    assert read("day,Hour,v\n2024-01-31,6,1\n", time=["day", "hour"]).times == [DAY + 6 * hour]
+    outcome = read("date,hour,minute,v\n2024-01-31,6,30,1\n2024-01-31,24,0,2\n")
+    assert outcome.points == {"v": {DAY + 13 * hour // 2: 1, DAY + 24 * hour: 2}}
+
+
+@pytest.mark.parametrize(("name", "clock"), [("Tid", "kl. 14:05"), ("H", "14h05"), ("Time", "noon")])
+def test_a_time_of_day_that_cannot_be_read_is_not_left_out(read, name, clock):
+    with pytest.raises(DataError, match=f"no time in 'Date' and '{name}' can be read"):
+        read(f"Date,{name},v\n2024-01-31,{clock},1\n")
+
+
+def test_a_daily_timestamp_wins_over_the_times_of_its_extremes(read):
+    assert read("Timestamp,low_at,low\n2024-01-31 00:00:00,2024-01-30 05:10:00,1\n").times == [DAY]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("MTU,v\n31.01.2024 10:00 - 31.01.2024 11:00,1\n", "'MTU' holds intervals"),
+        ("X\tforce\n\t1.5\n\t2.5\n", "no times: the column 'X' is empty"),
+        ("time,a,time,b\n1,5,2,6\n", "'time' and 'time_2' hold different times"),
+    ],
+)
+def test_rows_without_one_time_stop_the_import_with_the_cause(read, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read(content)

@@ -241,3 +241,77 @@ def test_labels_are_numbered_as_arrow_does(cells, skipped):
     values, numbers = distinct([strings])
     assert [values[number][0] for number in numbers] == strings.to_pylist()
     assert len(values) == len(strings.unique())
+
+
+def test_codes_in_quotes_stay_text_beside_bare_numbers(read, any_piece_size):
+    outcome = read('time,lot,price,n\n1,"5E10","1.5",2e3\n2,"77","2",1e3\n')
+    assert (outcome["lot"], outcome["price"], outcome["n"]) == (["5E10", "77"], [1.5, 2], [2000, 1000])
+    assert read('"time","n"\n"1","2E3"\n')["n"] == [2000]
+
+
+def test_excels_wrapping_of_digits_is_taken_off(read):
+    outcome = read('time,id,note\n1,="0815",=A1\n2,"=""0042""",="a"\n')
+    assert (outcome["id"], outcome["note"]) == (["0815", "0042"], ["=A1", '="a"'])
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "values"),
+    [
+        (["3,5 bar", "", "4 bar", "-0,25 bar"], {}, [3.5, 4, -0.25]),
+        (["55%", "56%"], {}, [55, 56]),
+        (["1.5A", "2A"], {}, [1.5, 2]),
+        (["1A", "2A"], {}, ["1A", "2A"]),
+        (["1 Open", "2 Shut"], {}, ["1 Open", "2 Shut"]),
+        (["7 pallets", "8 pallets"], {"types": {"v": "DOUBLE"}}, [7, 8]),
+        (["3.5 bar", "4 bar"], {"types": {"v": "STRING"}}, ["3.5 bar", "4 bar"]),
+        (["3.5 bar", "4 psi"], {"existing": {TARGET: {"v": "TEXT"}}}, ["3.5 bar", "4 psi"]),
+    ],
+)
+def test_a_unit_that_every_cell_has_is_taken_off(read, any_piece_size, cells, options, values):
+    assert read("time;v\n" + "".join(f"{n};{cell}\n" for n, cell in enumerate(cells)), **options)["v"] == values
+
+
+@pytest.mark.parametrize(
+    ("cells", "question"),
+    [
+        (["950 W", "1.2 kW"], r"several units \(W, kW\)"),
+        (["1.5 kW", "1.2 kW", "950"], "others have no unit"),
+        (["n.v.", "4", "n.v."], r"--null n\.v\., or else --type v=STRING"),
+    ],
+)
+def test_a_column_that_is_only_partly_numbers_stops_the_import(read, any_piece_size, cells, question):
+    content = "time;v\n" + "".join(f"{n};{cell}\n" for n, cell in enumerate(cells))
+    with pytest.raises(DataError, match=question):
+        read(content)
+    assert read(content, types={"v": "STRING"})["v"] == cells
+
+
+def test_files_may_not_give_one_series_two_units(write):
+    paths = write("time,v\n1,20 °C\n", "a.csv"), write("time,v\n2,70 °F\n", "b.csv")
+    with pytest.raises(DataError, match="in °F here and in °C"):
+        read_files(*paths)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("Sensor ID", [(1, "hall"), (2, "roof"), (3, "hall"), (4, "roof")]),
+        ("meter_no", [(1, 71), (2, 72), (3, 71), (4, 72)]),
+        ("where", [(1, "hall"), (3, "hall"), (2, "roof"), (4, "roof")]),
+    ],
+)
+def test_several_sensors_are_not_mixed_in_one_series(read, name, rows):
+    content = f"time,{name},v\n" + "".join(f"{time},{sensor},1.5\n" for time, sensor in rows)
+    with pytest.raises(DataError, match=f"--tags '?{name}'? or --pivot"):
+        read(content)
+    assert len(read(content, tags=name).points) == 2
+    assert len(read(content, types={name: "STRING"})[name]) == 4
+
+
+def test_a_state_or_a_replaced_sensor_is_an_ordinary_column(read):
+    assert len(read("time,mode,serial\n1,on,A1\n2,off,A1\n3,on,B2\n4,off,B2\n").points) == 2
+
+
+def test_whole_numbers_can_make_doubles_unless_they_would_change(read):
+    outcome = read("time,n,wide\n1,20,9007199254740993\n", whole_numbers="DOUBLE")
+    assert outcome.types == {"n": "DOUBLE", "wide": "INT64"}

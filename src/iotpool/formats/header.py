@@ -93,14 +93,7 @@ class Header:
             return False
         if not self.examples:
             return _shape(row[self.anchor]) is not None and row[0][:1].isdigit()
-        usual = self.examples[0]
-        shape = _shape(usual[self.anchor])
-        if _shape(row[self.anchor]) is not shape or (shape is _NUMBER and len(row) != len(usual)):
-            return False
-        alike = [
-            _shape(own) is _shape(other) for own, other in zip(row, usual, strict=False) if own and other
-        ]
-        return sum(alike) > 1 and sum(alike) * 2 > len(alike)
+        return any(_are_alike(row, example, self.anchor) for example in self.examples)
 
 
 class SourceWithHeader(Source):
@@ -349,6 +342,17 @@ def _find_data(rows: Sequence[Row]) -> tuple[int, list[bool]]:
         return 0, [False] * len(rows)
     column, shape = votes.most_common(1)[0][0]
     return column, [column < len(row) and shape.match(row[column]) is not None for row in rows]
+
+
+def _are_alike(row: Row, example: Row, anchor: int) -> bool:
+    shape = _shape(example[anchor])
+    if _shape(row[anchor]) is not shape:
+        return False
+    # Export details have numbers too, but not as many cells, nor numbers as long as a time since 1970.
+    if shape is _NUMBER and len(row) != len(example) and not len(row[anchor]) == len(example[anchor]) > 9:
+        return False
+    alike = [_shape(own) is _shape(other) for own, other in zip(row, example, strict=False) if own and other]
+    return sum(alike) > 1 and sum(alike) * 2 > len(alike)
 
 
 def _joined_names(groups: Row, names: Row, anchor: int) -> list[str]:

@@ -150,6 +150,7 @@ class Survey:
         one_order = np.bitwise_and.reduce([Order.ANY, *times.orders]) != 0
         one_unit = len({len(str(each.middle)) for each in times.numbers}) < 2
         one_unit = one_unit and not any(each.has_others for each in times.numbers)
+        one_unit = one_unit and not (times.numbers and times.forms[Form.DATE :].any())
         commas = kinds[_COMMAS].any()
         points = kinds[_POINTS].any() or (self.source.prefers_point and not commas)
         # 1.234 and 1,234 are read by what stands near them, unless their mark is the proven decimal mark.
