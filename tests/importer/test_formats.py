@@ -319,14 +319,18 @@ def test_a_json_document_keeps_its_line_numbers(read, any_piece_size):
 
 
 def test_json_keys_that_few_rows_have_arrive_like_the_others(read, any_piece_size):
-    rows = [{"time": n, "unit": "ab"[n % 2], "all": n, f"k{n % 50}": [n, 0.5, "x"][n % 50 % 3]} for n in range(100)]
+    rows = [
+        {"time": n, "unit": "ab"[n % 2], "all": n, f"k{n % 50}": [n, 0.5, "x"][n % 50 % 3]}
+        for n in range(100)
+    ]
     rows[7]["time"], rows[3]["k3"] = "never", True
     outcome = read("\n".join(map(json.dumps, rows)), tags="unit", existing={f"{TARGET}.b": {"k3": "INT32"}})
     expected = {}
     for row in rows[:7] + rows[8:]:
         for name in list(row)[2:]:
             expected.setdefault((f"{TARGET}.{row['unit']}", name), {})[row["time"]] = row[name]
-    assert outcome.points == expected
+    del expected[f"{TARGET}.b", "k3"][3]
+    assert (outcome.points, outcome.rejected_lines) == (expected, [4, 8])
 
 
 def test_int96_is_utc_and_does_not_wrap_around(read):
@@ -335,7 +339,10 @@ def test_int96_is_utc_and_does_not_wrap_around(read):
 
     last = datetime.datetime(9999, 12, 31)
     outcome = read(saved(spark, {"time": [*MOMENTS, last], "until": [last] * 3}), zone="Asia/Tokyo")
-    assert (outcome.points, outcome.rejected_lines) == ({"until": dict.fromkeys([T1, T2], last.replace(tzinfo=datetime.UTC))}, [3])
+    assert (outcome.points, outcome.rejected_lines) == (
+        {"until": dict.fromkeys([T1, T2], last.replace(tzinfo=datetime.UTC))},
+        [3],
+    )
     fine = {"time": pa.array([T1 * 10**6 + 7], pa.timestamp("ns")), "v": [1]}
     assert read(saved(spark, fine), precision="ns").times == [T1 * 10**6 + 7]
 
@@ -355,7 +362,9 @@ def with_sheet_xml(content, old, new):
 
 def test_a_formula_without_a_result_is_rejected(read):
     content = workbook({"Data": [[None, "time", "a", "b"], [None, 1, 5, 77], [None, 2, 6, 88]]})
-    content = with_sheet_xml(with_sheet_xml(content, b"<v>77</v>", b"<f>C2*2</f><v/>"), b"<v>88", b"<f>C3*2</f><v>88")
+    content = with_sheet_xml(
+        with_sheet_xml(content, b"<v>77</v>", b"<f>C2*2</f><v/>"), b"<v>88", b"<f>C3*2</f><v>88"
+    )
     outcome = read(content)
     assert (outcome["a"], outcome["b"], outcome.rejected_lines) == ([5, 6], [88], [2])
     assert "'b': the formula has no saved result" in outcome.rejects[0].reason

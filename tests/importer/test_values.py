@@ -268,7 +268,9 @@ def test_excels_wrapping_of_digits_is_taken_off(read):
     ],
 )
 def test_a_unit_that_every_cell_has_is_taken_off(read, any_piece_size, cells, options, values):
-    assert read("time;v\n" + "".join(f"{n};{cell}\n" for n, cell in enumerate(cells)), **options)["v"] == values
+    assert (
+        read("time;v\n" + "".join(f"{n};{cell}\n" for n, cell in enumerate(cells)), **options)["v"] == values
+    )
 
 
 @pytest.mark.parametrize(
@@ -287,7 +289,7 @@ def test_a_column_that_is_only_partly_numbers_stops_the_import(read, any_piece_s
 
 
 def test_files_may_not_give_one_series_two_units(write):
-    paths = write("time,v\n1,20 °C\n", "a.csv"), write("time,v\n2,70 °F\n", "b.csv")
+    paths = write("time,v\n1,20 °C\n", "a.csv"), write("Time,v\n2,70 °F\n", "b.csv")
     with pytest.raises(DataError, match="in °F here and in °C"):
         read_files(*paths)
 

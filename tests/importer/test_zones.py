@@ -50,11 +50,15 @@ def test_each_device_settles_its_own_hour(read, any_piece_size, key):
     rows = sorted(((moment, unit) for moment in night(20) for unit in "ab"), key=key)
     content = "time,unit,v\n" + "".join(f"{local(moment)},{unit},{ticks(moment)}\n" for moment, unit in rows)
     expected = each_is_its_time(night(20))
-    assert read(content, zone=CHICAGO, tags="unit").points == {(f"{TARGET}.{unit}", "v"): expected for unit in "ab"}
+    assert read(content, zone=CHICAGO, tags="unit").points == {
+        (f"{TARGET}.{unit}", "v"): expected for unit in "ab"
+    }
     assert read(content, zone=CHICAGO, pivot=["unit", "v"]).points == dict.fromkeys("ab", expected)
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3, 6, 7, 8), (0, 1, 2, 3, 3, 6, 7, 8), (8, 2, 7, 0, 3, 6, 4, 1, 5)])
+@pytest.mark.parametrize(
+    "order", [(0, 1, 2, 3, 6, 7, 8), (0, 1, 2, 3, 3, 6, 7, 8), (8, 2, 7, 0, 3, 6, 4, 1, 5)]
+)
 def test_an_hour_that_the_order_does_not_settle_is_rejected(read, order):
     moments = night(30)
     outcome = read(log([moments[place] for place in order]), zone=CHICAGO)
@@ -87,10 +91,10 @@ def test_standard_time_in_summer_and_a_region_in_the_cell_are_taken_at_their_wor
     [("tz_cd", "CDT", {"zone": CHICAGO}), ("site zone", CHICAGO, {}), ("offset", "-05:00", {})],
 )
 def test_a_column_that_names_the_zone_stops_the_import_until_it_is_followed(read, name, cell, options):
-    content = f"time,{name},v\n2023-11-05 01:00,{cell},1\n"
+    content = f"time,{name},v\n2023-11-05 00:00,{cell},1\n"
     with pytest.raises(DataError, match=f"{name}' says {cell}.*--time '?time,{name}.*--zone"):
         read(content, zone=None)
-    assert read(content, time=["time", name], **{"zone": None} | options).times == [ticks(CHANGE) - 3_600_000]
+    assert read(content, time=["time", name], **{"zone": None} | options).times == [ticks(CHANGE) - 7_200_000]
 
 
 def test_other_zones_than_those_of_time_are_ordinary_columns(read):

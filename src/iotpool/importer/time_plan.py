@@ -225,7 +225,9 @@ def _plan(survey: Survey, clock: TimeConverter, options: Options, order: Order |
     if numbers > dates or (numbers and source.iotdb):
         middle = median_high(each.middle for each in survey.times.numbers)
         _check_numbers(middle, counts[Form.FRACTION] * 10 > counts[Form.INTEGER], clock, heading)
-        if not (source.iotdb or source.declares_types or options.time_origin):
+        # Only text gets torn. Line protocol is text, though it has types, and is the one to state a unit.
+        is_text = source.time_unit or not source.declares_types
+        if is_text and not (source.iotdb or options.time_origin):
             bounds = _bounds(survey, middle)
         forms += [Form.INTEGER, Form.FRACTION] if clock.time_unit else [Form.INTEGER]
         parts.append(f"{clock.time_unit or clock.precision} since {options.time_origin or 1970}")
@@ -261,7 +263,9 @@ def _check_zone(survey: Survey, clock: TimeConverter, heading: str) -> None:
         if (is_zone or _ZONE_COLUMN.fullmatch(name)) and not _MEANS_UTC.fullmatch(cell):
             advice, both = _NAME_A_ZONE, shlex.quote(",".join([*survey.roles.time, name]))
             if "/" in cell or re.fullmatch(r"[-+]\d\d:\d\d", cell):
-                advice = f"say --time {both} to follow it row by row, or --zone={shlex.quote(cell)}"
+                advice = (
+                    f"say --time {both} to follow it row by row, or --zone={shlex.quote(cell)} for all rows"
+                )
             elif regions := _regions_with(cell):
                 advice = f"say --time {both} --zone {' or '.join(regions)} to follow it row by row"
             raise DataError(f"the column {name!r} says {cell}, so the times may not be in UTC; {advice}")
