@@ -126,6 +126,8 @@ cdef dict snapshot(object mapping, str what):
 
 def is_null(value):
     """Whether a value is one of the spellings of "missing"."""
+    if type(value) is float:
+        return <double>value != <double>value
     if isinstance(value, Decimal):
         return value.is_nan()
     if isinstance(value, (float, np.floating, np.datetime64, np.timedelta64)) or PyDateTime_Check(value):

@@ -80,7 +80,9 @@ class Client:
         clock = self._clock or self.clock
         encoded = encode_record(target, record, clock, self.schema, self.tag_order, self.table_model)
         try:
-            is_stored = encoded is not None and self._inserter.send_record(record, encoded, wait=wait)
+            is_stored = encoded is not None and self._inserter.send_record(
+                record, encoded, clock.per_second, wait=wait
+            )
         except DataError:  # It exceeds a frame, and a batch can be cut.
             is_stored, wait = False, True
         if is_stored is None or not (is_stored or wait or self.caller.pool.stats().idle):

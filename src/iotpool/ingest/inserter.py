@@ -24,7 +24,7 @@ from iotpool.protocol.tablets import Group, encode, is_small, without_null_rows
 from iotpool.query.statements import execute
 from iotpool.schema.cache import SchemaCache, targets_of
 from iotpool.schema.cast import Prepared, prepare
-from iotpool.schema.gaps import GapFiller, Parts, device_key, live_times
+from iotpool.schema.gaps import GapFiller, Parts, is_live
 from iotpool.schema.rejected import RejectedCells
 from iotpool.schema.silent_casts import CastWatch
 
@@ -51,6 +51,8 @@ class Inserter:
         self._log, self.owner = unflushed, owner
         self.gaps, self.casts = gaps or GapFiller(), casts or CastWatch()
         self.fills = True
+        self.is_distinct = False
+        """Whether none of its batches so far has repeated a point of an earlier one."""
         self._router = Router(executor)
 
     def twin(self, executor: Executor, owner: Owner, *, fills: bool = True) -> "Inserter":
@@ -116,7 +118,9 @@ class Inserter:
         """See `GapFiller.filled`."""
         if not self.fills:
             return nullcontext()
-        return self.gaps.filled(self.executor, self.schema, batches, before_reading)
+        return self.gaps.filled(
+            self.executor, self.schema, batches, before_reading, self if self.is_distinct else None
+        )
 
     def writing(self, batches: Sequence[Batch]) -> AbstractContextManager[None]:
         """Keeps filling away from the targets of batches that are stored by other means than `send`."""
@@ -153,24 +157,26 @@ class Inserter:
             bisection.narrow(group, status)
         return bisection.rejected
 
-    def send_record(self, record: RowRecord, encoded: EncodedRecord, *, wait: bool) -> bool | None:
+    def send_record(
+        self, record: RowRecord, encoded: EncodedRecord, per_second: int, *, wait: bool
+    ) -> bool | None:
         """True if a lone record is stored, and False if it must take the way of a batch.
 
         Without ``wait``, returns None if no session is free.
         """
-        request, name, tick, fields, tags, columns = encoded
-        database = self.executor.database
+        request, name, tick, columns, values, tag_names = encoded
         if self.casts.is_due:
             return False
-        target, is_live = (database, name), tick in live_times(self.executor.server.precision)
-        device = device_key(target, tags) if database else target
+        database, is_old = self.executor.database, not is_live(tick, per_second)
         try:
-            if not (is_live or self.gaps.enter_record(target, device, tick, fields)):
+            if is_old and not self.gaps.enter_record(
+                (database, name), tick, tag_names, columns.names, values
+            ):
                 return False
             send = partial(self._router.send_record, name, record, request, wait=wait)
             status = self._log.write(send, request, database, (name,), self.owner)
         finally:
-            if not is_live:
+            if is_old:
                 self.gaps.leave()
         if status is not None and status.ok:
             self.casts.note(database, columns, (name,), tick, tick)

@@ -1,8 +1,6 @@
 """The short way for a lone record into series that are known."""
 
-from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 from iotpool._core.rpc.record import RecordEncoder
 from iotpool.data.names import column_names, device_path, label_text, table_name
@@ -18,15 +16,8 @@ from iotpool.schema.silent_casts import Columns
 _TAG, _FIELD, _ATTRIBUTE = b"\0", b"\1", b"\2"
 
 
-class EncodedRecord(NamedTuple):
-    """A record's request, and what it writes, under the names that the server has."""
-
-    request: bytes
-    target: str
-    tick: int
-    fields: Mapping[str, object]
-    tags: Iterable[tuple[str, str | None]]
-    columns: Columns
+EncodedRecord = tuple[bytes, str, int, Columns, tuple[object, ...], tuple[str, ...]]
+"""A record's request, target, tick and fields; its values, those of tags first; and the tags' names."""
 
 
 def encode_record(
@@ -51,47 +42,40 @@ def encode_record(
         entry = schema.live(target)
         if entry is None or (attributes and not table):
             return None
-        tick, aligned = clock.tick(record.time), record.aligned if entry.aligned is None else entry.aligned
-        tag_texts: Iterable[tuple[str, str | None]] = ()
         if table:
-            tag_names = tuple(tags or ())
-            encoder, names, columns = _table_encoder(
-                entry.series, tuple(fields), tag_names, tuple(attributes or ())
+            encoder, columns, tag_names = _table_encoder(
+                entry.series, tuple(fields), tuple(tags or ()), tuple(attributes or ())
             )
-            labels = [
-                label_text(value, name)
-                for name, value in [*(tags or {}).items(), *(attributes or {}).items()]
-            ]
-            values = (*labels, *fields.values())
-            tag_texts = zip(names, labels[: len(tag_names)], strict=False)
-            fields = dict(zip(names[len(labels) :], fields.values(), strict=True))
+            labels = [*(tags or {}).items(), *(attributes or {}).items()]
+            values = (*[label_text(value, name) for name, value in labels], *fields.values())
         else:
-            (encoder, columns), values = _tree_encoder(entry.series, tuple(fields)), tuple(fields.values())
-        request = encoder.encode(target, clock, record.time, values, aligned)
+            encoder, columns = _tree_encoder(entry.series, tuple(fields))
+            values, tag_names = tuple(fields.values()), ()
+        time, aligned = record.time, record.aligned if entry.aligned is None else entry.aligned
+        request = encoder.encode(target, clock, time, values, aligned)
+        return (request, target, clock.tick(time), columns, values, tag_names) if request else None
     except (DataError, TypeError, AttributeError):
         return None
-    return EncodedRecord(request, target, tick, fields, tag_texts, columns) if request else None
 
 
-def _columns(series: Series, names: Iterable[str]) -> Columns:
-    return tuple((name, series.types.get(name, UNTYPED)) for name in names)
+def _columns(series: Series, names: tuple[str, ...]) -> Columns:
+    return Columns(names, tuple(series.types.get(name, UNTYPED) for name in names))
 
 
 @lru_cache(maxsize=4096)
 def _tree_encoder(series: Series, fields: tuple[str, ...]) -> tuple[RecordEncoder, Columns]:
-    names = column_names(fields, table=False)
-    columns = _columns(series, names)
-    return RecordEncoder(wire_names(names, table=False), [kind for _, kind in columns]), columns
+    columns = _columns(series, column_names(fields, table=False))
+    return RecordEncoder(wire_names(columns.names, table=False), columns.types), columns
 
 
 @lru_cache(maxsize=4096)
 def _table_encoder(
     series: Series, fields: tuple[str, ...], tags: tuple[str, ...], attributes: tuple[str, ...]
-) -> tuple[RecordEncoder, tuple[str, ...], Columns]:
-    """The encoder, all the names as the server has them, and the fields' types."""
+) -> tuple[RecordEncoder, Columns, tuple[str, ...]]:
+    """Also gives the fields and the tags' names as the server has them."""
     names = column_names((*tags, *attributes, *fields), table=True)
     labels = len(tags) + len(attributes)
     categories = _TAG * len(tags) + _ATTRIBUTE * len(attributes) + _FIELD * len(fields)
     columns = _columns(series, names[labels:])
-    types = [*[DataType.STRING] * labels, *[kind for _, kind in columns]]
-    return RecordEncoder(wire_names(names, table=True), types, categories), names, columns
+    types = [*[DataType.STRING] * labels, *columns.types]
+    return RecordEncoder(wire_names(names, table=True), types, categories), columns, names[: len(tags)]

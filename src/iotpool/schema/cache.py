@@ -42,6 +42,7 @@ class Entry:
     """What the cache knows of one device or table."""
 
     series: Series
+    fetched: float
     expires: float
     checked_for_wide: float = -_RECENT  # when it was last looked up for an integer that a DOUBLE would round
     aligned: bool | None = None  # known only once an old server has refused the other kind
@@ -87,8 +88,10 @@ class SchemaCache:
         }
         return found.pop() if len(found) == 1 else None
 
-    def table(self, executor: Executor, name: str) -> Series:
-        """A table as it is now; empty if it is missing."""
+    def table(self, executor: Executor, name: str, *, max_age: float = 0) -> Series:
+        """A table as it is now, or was at most so many seconds ago. Empty if it is missing."""
+        if (entry := self.live(name)) and monotonic() < entry.fetched + max_age:
+            return entry.series
         return self._fetch_table(executor, name).series
 
     def devices(self, executor: Executor, paths: Sequence[str], names: Sequence[str]) -> list[Series]:
@@ -209,8 +212,9 @@ class SchemaCache:
         with self._lock:
             if len(self.entries) + len(fetched) > MAX_TARGETS:  # The oldest quarter goes.
                 self.entries = dict(list(self.entries.items())[len(self.entries) // 4 + len(fetched) :])
-            expires = monotonic() + lifetime(len(self.entries) + len(fetched))
-            stored = {target: Entry(series, expires) for target, series in fetched.items()}
+            now = monotonic()
+            expires = now + lifetime(len(self.entries) + len(fetched))
+            stored = {target: Entry(series, now, expires) for target, series in fetched.items()}
             for target, entry in stored.items() if templates else ():
                 entry.template = _template_over(target, templates)
             if generation == self._generation:

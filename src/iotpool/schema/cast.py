@@ -40,6 +40,8 @@ class Prepared:
     refusals: list[RejectedCells] = field(default_factory=list)
     new_series: list[Batch] = field(default_factory=list)
     """Parts of the batches, with only the typed columns whose series were not found."""
+    is_distinct: bool = False
+    """Set by a bulk write that has repeated no point so far, and so cannot have corrected one."""
 
     @property
     def creates(self) -> bool:

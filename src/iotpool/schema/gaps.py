@@ -11,6 +11,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain, repeat
 from time import monotonic, time
 from typing import NamedTuple
 
@@ -36,11 +38,13 @@ log = logging.getLogger("iotpool.calls")
 # A row this close to the present has had no time to get into two files.
 _LIVE_SECONDS = 300
 # Answers hold for a burst of writes, which ends with a pause in which another client could fill two files.
+# The time that the answers took is added to it, so that a slow stream does not spend most of its time asking.
 _PAUSE_SECONDS = 0.05
 _LONGEST_BURST = 60.0
 # One question about a whole family of devices serves many requests, unless it has this many times more.
 _VAST_FAMILY = 100
 _CELLS_A_PART = 2_000_000
+_FEW_ROWS = 1000
 _LAST_TIME = 2**63 - 1
 
 Target = tuple[str | None, str]
@@ -69,16 +73,32 @@ class _Burst:
     def __init__(self) -> None:
         self.began = monotonic()
         self.fields: dict[Target, frozenset[str]] = {}
-        # For each device, the first and last time that the pool has written, and that it has written twice.
-        self.written: dict[Hashable, tuple[float, float]] = {}
+        # For each device, the first and last time that the pool has written, and its source if it had one.
+        self.written: dict[Hashable, tuple[float, float, object]] = {}
+        # The first and last time that it may have written twice.
         self._rewritten: dict[Hashable, tuple[float, float]] = {}
         # From this time on the server had no row when it was asked.
         self._empty_from: dict[Target, float] = {}
         self._not_empty: set[Target] = set()
         self._families: dict[str, tuple[int, int, set[str]]] = {}  # the last answer for each pattern
         self._unreadable: set[Target] = set()
-        # One thread asks at a time. A second would find the rows that the first has written meanwhile.
-        self.asking = threading.Lock()
+        self._asking = threading.Lock()
+        self.longest_pause = _PAUSE_SECONDS
+
+    @contextmanager
+    def asking(self, executor: Executor) -> Iterator[None]:
+        """One thread asks at a time. A second would find the rows that the first has written meanwhile."""
+        if self._asking.locked():
+            executor.release_session()
+        with self._asking:
+            began = monotonic()
+            yield
+            self.longest_pause += monotonic() - began
+
+    def look_up_fields(self, executor: Executor, schema: SchemaCache, runs: Iterable[_Run]) -> None:
+        unknown = {run.target[1] for run in runs if run.target not in self.fields}
+        for name, fields in _all_fields(executor, schema, list(unknown)).items():
+            self.fields[executor.database, name] = frozenset(fields)
 
     def is_safe(self, target: Target, device: Hashable, first: int, last: int) -> bool:
         """Whether no row of this span can have been corrected, or we could not read it anyway."""
@@ -88,12 +108,17 @@ class _Burst:
         return last < start or end < first
 
     def note_write(
-        self, target: Target, device: Hashable, first: int, last: int, names: Collection[str]
+        self, target: Target, device: Hashable, first: int, last: int, names: Collection[str], source: object
     ) -> bool:
-        """Returns whether the span overlaps that of the pool's earlier writes."""
-        start, end = self.written.get(device, _NO_SPAN)
-        self.written[device] = min(start, first), max(end, last)
-        if overlaps := first <= end and start <= last:
+        """Returns whether the span overlaps that of the pool's earlier writes.
+
+        The writes of one ``source`` repeat no point, so they correct nothing, whatever their spans.
+        """
+        start, end, only_source = self.written.get(device) or (math.inf, -math.inf, source)
+        is_alone = source is only_source
+        self.written[device] = min(start, first), max(end, last), source if is_alone else None
+        overlaps = first <= end and start <= last
+        if overlaps and not (is_alone and source):
             twice = self._rewritten.get(device, _NO_SPAN)
             self._rewritten[device] = min(twice[0], max(start, first)), max(twice[1], min(end, last))
         if (fields := self.fields.get(target)) is not None and not fields.issuperset(names):
@@ -113,8 +138,7 @@ class _Burst:
             self._empty_from.update({target: since for target in targets if target[1] not in with_rows})
             return
         for target in targets:
-            series = schema.table(executor, target[1])
-            self.fields[target] = frozenset(series.types)
+            series = schema.table(executor, target[1], max_age=_PAUSE_SECONDS)
             try:
                 if series.types and introspect.table_has_rows(executor, target[1], series.time, since):
                     self._not_empty.add(target)
@@ -172,19 +196,21 @@ class GapFiller:
         schema: SchemaCache,
         batches: Sequence[Batch],
         before_reading: Callable[[], object],
+        source: object,
     ) -> Iterator[Parts | None]:
         """Store prepared batches inside this. It gives None if they need no filling.
 
         Otherwise it gives their parts, each of which must be stored before the next is asked for.
-        ``before_reading`` must then wait for the caller's earlier writes.
+        ``before_reading`` must then wait for the caller's earlier writes. ``source``, if any, is the
+        same for writes that repeat no point.
         """
-        live = live_times(executor.server.precision)
+        live = _live_times(executor)
         runs = [_runs_of(batch, executor.database, live) for batch in batches]
         if not (targets := {run.target for each in runs for run in each}):
             yield None
             return
         with self.writing(executor, targets):
-            suspects = self._suspects(executor, schema, batches, runs)
+            suspects = self._suspects(executor, schema, batches, runs, source)
             if not any(suspects):
                 yield None
                 return
@@ -205,18 +231,29 @@ class GapFiller:
         finally:
             self.leave(token)
 
-    def enter_record(self, target: Target, device: Hashable, tick: int, fields: Mapping[str, object]) -> bool:
-        """Whether a lone row that is not live is known to need no filling. `leave` must follow."""
+    def enter_record(
+        self,
+        target: Target,
+        tick: int,
+        tags: tuple[str, ...],
+        names: tuple[str, ...],
+        values: tuple[object, ...],
+    ) -> bool:
+        """Whether a lone row that is not live is known to need no filling. `leave` must follow.
+
+        ``values`` starts with those of the ``tags``. ``names`` are those of the fields.
+        """
+        device = _device_key(target, tags, values[: len(tags)]) if target[0] else target
         with self._lock:
             self._end_burst_if_due()
             burst = self._burst
-            if target in self._filling:
+            if self._filling and target in self._filling:
                 return False
             if not burst.is_safe(target, device, tick, tick):
                 stored = burst.fields.get(target)
-                if stored is None or any(is_null(fields.get(name)) for name in stored):
+                if stored is None or not stored.issubset(names) or any(map(is_null, values)):
                     return False
-            burst.note_write(target, device, tick, tick, fields)
+            burst.note_write(target, device, tick, tick, names, None)
             self._writing[threading.get_ident()] = (target,)
             return True
 
@@ -229,7 +266,7 @@ class GapFiller:
 
     def _end_burst_if_due(self) -> None:
         now, burst = monotonic(), self._burst
-        has_paused = not (self._writing or self._filling) and now > self._last_write + _PAUSE_SECONDS
+        has_paused = not (self._writing or self._filling) and now > self._last_write + burst.longest_pause
         if has_paused or now > burst.began + _LONGEST_BURST or len(burst.written) > MAX_TARGETS:
             self._burst, self._last_write = _Burst(), now
 
@@ -255,28 +292,35 @@ class GapFiller:
                 self._changed.notify_all()
 
     def _suspects(
-        self, executor: Executor, schema: SchemaCache, batches: Sequence[Batch], runs: Sequence[list[_Run]]
+        self,
+        executor: Executor,
+        schema: SchemaCache,
+        batches: Sequence[Batch],
+        runs: Sequence[list[_Run]],
+        source: object,
     ) -> list[list[int]]:
         """For each batch, the runs that may leave a gap in a stored row. Notes all runs as written."""
         burst = self._burst
-        if unasked := burst.unasked(run for each in runs for run in each):
-            if burst.asking.locked():
-                executor.release_session()
-            with burst.asking, _unless_refused():
+        to_ask = runs
+        # A table's fields are the quickest to ask for, and may show that a small write is complete.
+        if executor.database is not None and sum(batch.rows for batch in batches) < _FEW_ROWS:
+            burst.look_up_fields(executor, schema, chain.from_iterable(runs))
+            if all(burst.fields[target] for target in {run.target for each in runs for run in each}):
+                to_ask = list(map(_incomplete, batches, runs, repeat(burst.fields)))
+        if unasked := burst.unasked(chain.from_iterable(to_ask)):
+            with burst.asking(executor), _unless_refused():
                 burst.ask_onward(executor, schema, burst.unasked(unasked))
         unsafe, over_our_own = [], set()
         with self._lock:
             for batch, each in zip(batches, runs, strict=True):
                 unsafe.append([run for run in each if not burst.is_safe(*run[1:])])
-                over_our_own.update([run for run in each if burst.note_write(*run[1:], batch.names)])
-        unknown = {run.target for each in unsafe for run in each if run.target not in burst.fields}
-        for name, fields in _all_fields(executor, schema, [name for _, name in unknown]).items():
-            burst.fields[executor.database, name] = frozenset(fields)
+                over_our_own.update([run for run in each if burst.note_write(*run[1:], batch.names, source)])
+        burst.look_up_fields(executor, schema, chain.from_iterable(unsafe))
         suspects = []
         for batch, each in zip(batches, unsafe, strict=True):
             incomplete = _incomplete(batch, each, burst.fields)
-            to_ask = [run for run in incomplete if run not in over_our_own]
-            found = _over_stored_rows(executor, schema, burst, batch, to_ask) if to_ask else []
+            others = [run for run in incomplete if run not in over_our_own]
+            found = _over_stored_rows(executor, schema, burst, batch, others) if others else []
             suspects.append([run.number for run in (*found, *over_our_own.intersection(incomplete))])
         return suspects
 
@@ -300,15 +344,19 @@ class GapFiller:
                 yield part, filled
 
 
-def live_times(precision: str) -> range:
-    """The ticks of the rows that count as live now."""
-    now, per_second = int(time()), PER_SECOND[precision]
+def is_live(tick: int, per_second: int) -> bool:
+    return -_LIVE_SECONDS < tick / per_second - time() < _LIVE_SECONDS
+
+
+def _live_times(executor: Executor) -> range:
+    now, per_second = int(time()), PER_SECOND[executor.server.precision]
     return range((now - _LIVE_SECONDS) * per_second, (now + _LIVE_SECONDS) * per_second)
 
 
-def device_key(target: Target, tags: Iterable[tuple[str, str | None]]) -> Hashable:
+@lru_cache(maxsize=16384)
+def _device_key(target: Target, names: tuple[str, ...], tags: tuple[object, ...]) -> Hashable:
     """The same for all rows of one device of a table, whatever the order of its tags."""
-    return target, frozenset([tag for tag in tags if tag[1] is not None])
+    return target, frozenset([tag for tag in zip(names, tags, strict=True) if tag[1] is not None])
 
 
 def _runs_of(batch: Batch, database: str | None, live: range) -> list[_Run]:
@@ -319,7 +367,7 @@ def _runs_of(batch: Batch, database: str | None, live: range) -> list[_Run]:
     table, tag_names, runs = batch.devices.table, batch.devices.tag_names, []
     for number, (key, (first, last)) in enumerate(zip(batch.device_keys(), spans.tolist(), strict=True)):
         target = database, table or key
-        device = device_key(target, zip(tag_names, key, strict=True)) if table else target
+        device = _device_key(target, tag_names, key) if table else target
         runs.append(_Run(number, target, device, first, last))
     return [run for run in runs if not (run.first in live and run.last in live)]
 
@@ -344,13 +392,14 @@ def _all_fields(
     with _unless_refused():
         if executor.database is None:
             return introspect.find_series(executor, targets, None)
-        return {table: schema.table(executor, table).types for table in targets}
+        return {table: schema.table(executor, table, max_age=_PAUSE_SECONDS).types for table in targets}
     return {target: {} for target in targets}
 
 
 def _incomplete(batch: Batch, runs: list[_Run], fields: Mapping[Target, frozenset[str]]) -> list[_Run]:
     """Those of ``runs`` in which a row lacks a field of its target."""
-    if not runs:
+    full = {name for name, column in zip(batch.names, batch.columns, strict=True) if not column.null_count}
+    if not (runs := [run for run in runs if not fields[run.target] <= full]):
         return []
     is_full = batch.value_counts() == (batch.runs[:, 2] - batch.runs[:, 1])[:, None]
     names = np.array(batch.names, object)

@@ -53,7 +53,7 @@ def families(paths: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     """Devices of one depth below one node, and the narrowest pattern that matches them all."""
     grouped = defaultdict(list)
     for path in paths:
-        nodes = split_path(path)
+        nodes = split_path(path) if "`" in path else path.split(".")
         grouped[len(nodes), nodes[1]].append((path, nodes))
     for family in grouped.values():
         levels = itertools.islice(zip(*(nodes for _, nodes in family), strict=True), 1, None)
@@ -82,7 +82,10 @@ def _list_families(executor: Executor, found: Fields, names: Sequence[str] | Non
 def _header(
     executor: Executor, devices: Iterable[str], names: Sequence[str] | None, limit: str = ""
 ) -> list[tuple[str, str]]:
-    """The path and type name of each series that a query of these devices would show."""
+    """The path and type name of each series that a query of these devices would show.
+
+    IoTDB 2.0.12 shows none for a device that was made above the path of a template.
+    """
     fields = ", ".join(map(backquote, names)) if names and len(names) <= _FEW_NAMES else "*"
     sql = f"SELECT {fields} FROM {', '.join(devices)} {_NO_ROWS} {limit}"
     try:

@@ -10,13 +10,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from time import monotonic
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
 from iotpool.data.names import series_name
-from iotpool.data.types import DataType
+from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import Error, PartialCast
 from iotpool.pool.process import after_fork
 from iotpool.protocol.status import WRONG_TYPE
@@ -38,8 +38,16 @@ _LOSSY: dict[int, frozenset[int]] = {
     DataType.DOUBLE: frozenset({DataType.TIMESTAMP, WIDE_INT64}),
 }
 
-Columns = tuple[tuple[str, int], ...]
-"""The name and type of each column of a write."""
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Columns:
+    """The fields of a write. Writes that are alike share one object, which is quick to look up."""
+
+    names: tuple[str, ...]
+    types: tuple[int, ...]
+
+
+_shared_columns = lru_cache(maxsize=1024)(Columns)
 
 
 @dataclass(slots=True)
@@ -73,12 +81,16 @@ class CastWatch:
     def note_batches(self, database: str | None, batches: Iterable[Batch], *, creates: bool) -> None:
         """Notes batches that the server has acknowledged."""
         for batch in batches:
-            columns = tuple(
-                (name, WIDE_INT64 if column.has_wide_integer() else column.type)
-                for name, column in zip(batch.names, batch.columns, strict=True)
-                if column.null_count < column.length
-            )
-            if columns and batch.rows:
+            types = [
+                UNTYPED
+                if each.null_count == len(each)
+                else WIDE_INT64
+                if each.has_wide_integer()
+                else each.type
+                for each in batch.columns
+            ]
+            if batch.rows:
+                columns = _shared_columns(batch.names, tuple(types))
                 times = batch.spans().ravel().tolist()
                 self.note(database, columns, targets_of(batch), min(times), max(times), creates)
 
@@ -97,7 +109,10 @@ class CastWatch:
                 writes = unchecked[columns] = _Writes(first, last)
                 self._expires = min(self._expires, monotonic() + self._lifetime)
                 self._has_created |= creates
-            writes.first, writes.last = min(writes.first, first), max(writes.last, last)
+            if first < writes.first:
+                writes.first = first
+            if last > writes.last:
+                writes.last = last
             writes.targets.update(targets)
 
     def check(self, executor: Executor, schema: SchemaCache, *, if_due: bool = False) -> PartialCast | None:
@@ -128,7 +143,9 @@ def _find(
 ) -> dict[str, str]:
     """The reason for each series that may hold a value which the server has cast."""
     targets = list({target for _, writes in unchecked for target in writes.targets})
-    entries = schema.fetch(executor, targets, list({name for columns, _ in unchecked for name, _ in columns}))
+    entries = schema.fetch(
+        executor, targets, list({name for columns, _ in unchecked for name in columns.names})
+    )
     spans: dict[tuple[str, str, DataType], list[int]] = defaultdict(list)
     for columns, writes in unchecked:
         changed = cache(partial(_changed, columns))  # Most devices share their series.
@@ -152,6 +169,6 @@ def _changed(columns: Columns, series: Series) -> list[tuple[str, DataType]]:
     """The columns whose values these series would change."""
     return [
         (name, DataType.INT64 if sent == WIDE_INT64 else DataType(sent))
-        for name, sent in columns
+        for name, sent in zip(columns.names, columns.types, strict=True)
         if name in series.types and sent in _LOSSY.get(series.types[name], ())
     ]
