@@ -81,7 +81,7 @@ def test_a_sheet_has_footers_and_blank_rows_too(read):
 
 def test_rows_above_the_header_are_never_taken_for_a_title(read):
     content = f"{ROWS}time,flow\n2025-02-03 12:00,3.5\n"
-    with pytest.raises(DataError, match="lines 1 to 2 read like data.*--names time,flow"):
+    with pytest.raises(DataError, match=r"lines 1 to 2 read like data.*--names time,flow"):
         read(content)
     assert read(content, names=["time", "flow"])["flow"] == [1.5, 2.5, 3.5]
     forced = read(content, header_line=3)

@@ -19,7 +19,7 @@ _NAMES_BY_RANK = {
     2: "date|datum|fecha|日期|日付",
     1: "t|ts|dt|tstamp|epoch|unix|utc|when|day|hour|uhrzeit|heure|hora|.*time|time.*|.*date|date.*",
 }
-_LIKE_CLOCK = re.compile(r"\D{0,5}\d\d?\s?[:h時时]\s?\d\d")
+_LIKE_CLOCK = re.compile(r"[^-+\d]{0,5}\d\d?\s?[:h時时]\s?\d\d")
 _DOTTED_CLOCK = re.compile(r"\d\d?\.\d\d\.\d\d")
 # Beyond so many columns, only those with the name of a time are looked at.
 _MAX_UNNAMED = 200

@@ -305,7 +305,8 @@ def joined(columns: Sequence[Array], *, counts_hours: bool = False) -> Array:
         clocks = [compute().binary_join_element_wise(*clocks, ":")]
         clocks = [compute().replace_substring_regex(clocks[0], r"^(\d\d?)$", r"\1:00")]
     # Databases and pandas give a date a time of day, even beside the real one.
-    if any(re.search(_MIDNIGHT, date or "") for date in dates[:20].to_pylist()):
+    is_clock = any(re.match(r"\s*\d", cell or "") for cell in clocks[0][:20].to_pylist())  # and not a zone
+    if is_clock and any(re.search(_MIDNIGHT, date or "") for date in dates[:20].to_pylist()):
         dates = compute().replace_substring_regex(dates, _MIDNIGHT, "")
     return compute().binary_join_element_wise(dates, *clocks, " ")
 
