@@ -109,6 +109,7 @@ class BulkWrite:
 
     def send(self, prepared: Prepared) -> None:
         """Returns with the last requests or files still in flight."""
+        self._inserter.is_distinct = prepared.is_distinct
         if not prepared.batches:
             return
         as_files = self._goes_as_files(prepared.batches)
