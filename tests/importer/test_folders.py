@@ -156,6 +156,15 @@ def test_small_files_are_read_as_one_and_keep_their_line_numbers(write, tmp_path
     ]
 
 
+@pytest.mark.parametrize("pack", [str.encode, lambda text: gzip.compress(text.encode())])
+def test_files_whose_titles_and_footers_differ_in_numbers_are_joined(write, tmp_path, pack):
+    for day in range(10, 20):
+        write(pack(f"Report of day {day}\n\ntime,v\n{day},{day}\n\nTotal,{day}\n"), f"{day}.csv")
+    outcome = read_files(tmp_path)
+    assert (outcome["v"], outcome.steps) == (list(range(10, 20)), 1)
+    assert outcome.skipped == {"title": 10, "blank": 20, "header": 10, "footer": 10}
+
+
 def test_joined_files_keep_their_own_tags(write, tmp_path):
     for name, gap in (("a", ""), ("b", "\n\n"), ("c", "")):
         write(f'time,v\n1,"{name}{gap}"\n{gap}2,{name}\n', f"site={name}/{name}.csv")
@@ -171,6 +180,7 @@ ROWS = [
         '2024-05-08;"8',
         "2024-05-09",
         "Total;9",
+        "45.45.2024;7",
         "",
         "time;v",
         "1715000000;1",
@@ -179,7 +189,7 @@ ROWS = [
 ]
 
 
-@settings(max_examples=60)
+@settings(max_examples=1500)
 @given(
     st.lists(st.lists(st.sampled_from(ROWS), max_size=3), min_size=2, max_size=4), st.sampled_from(["\n", ""])
 )
@@ -192,9 +202,9 @@ def test_joining_changes_no_result(tmp_path_factory, files, ending):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(joining, "SMALL_BYTES", small_bytes)
             try:
-                outcome = read_files(folder, dry_run=True)
+                outcome = read_files(folder, dry_run=True, types={"v": "DOUBLE"})
             except DataError:
                 return "refused"
-        return outcome.points, outcome.rejected, outcome.rejects, outcome.failed
+        return outcome.points, outcome.rejected, outcome.rejects, outcome.failed, outcome.skipped
 
     assert result(1000) == result(0)

@@ -176,7 +176,7 @@ def test_a_run_that_is_killed_has_recorded_what_was_durable(
     iotdb_server, sync, values, write, device, tmp_path
 ):
     for day in range(6):
-        write(f"Day {day}\ntime,v\n{day},{day}\n", f"{day}.csv")
+        write(f"Day {chr(97 + day)}\ntime,v\n{day},{day}\n", f"{day}.csv")
     script = """
 import itertools, os
 from iotpool.cli import main

@@ -1,6 +1,6 @@
 """Reads the files of an import together: a bad one is set aside, and small ones are joined."""
 
-from collections import Counter
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,7 +12,6 @@ from iotpool.formats.input import Input
 from iotpool.formats.source import ReadOptions, Source
 from iotpool.importer.inputs import Unpacker
 from iotpool.importer.joining import Joined, join, original_of, parts_of
-from iotpool.importer.lines import LineAccount
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Reading
 from iotpool.importer.report import FailedFile
@@ -68,35 +67,35 @@ class Folder:
         while done < len(files):
             file, done = files[done], done + 1
             try:
-                sources = self._open(file)
-                others = map(files.__getitem__, range(done, len(files)))
-                if sources and self._joins and (joined := join(file, sources[0].body_start, others)):
-                    self._add_joined(joined)
-                    done += len(joined.parts) - 1
-                elif sources:
-                    self._surveys += [self._surveyor.survey(source) for source in sources]
-                else:
-                    self.empty.append(file)
+                surveys = self._survey(file)
             except DataError as error:
                 if not hasattr(error, "input"):  # A fault of the options would meet every file.
                     raise
                 self._fail(file, error)
+                continue
+            others = (files[place] for place in range(done, len(files)))
+            if self._joins and len(surveys) == 1 and (joined := join(surveys[0], others)):
+                self._add_joined(joined)
+                done += len(joined.parts) - 1
+            elif surveys:
+                self._surveys += surveys
+            else:
+                self.empty.append(file)
 
     def _add_joined(self, joined: Joined) -> None:
         """Keeps the joined files only if each of them would be read in the same way by itself."""
         self._is_trial = True
         try:
-            surveys = [self._surveyor.survey(source) for source in self._open(joined)]
+            surveys = self._survey(joined)
         except DataError:
             surveys = []
         self._is_trial = False
         if surveys and all(survey.is_uniform for survey in surveys):
-            for reason, count in LineAccount(surveys[0].source).skipped.items():  # Each part had a heading.
-                surveys[0].lines.skipped += Counter({reason: count * (len(joined.parts) - 1)})
+            surveys[0].lines.skipped += joined.left_out()
             self._surveys += surveys
-            self._advance(joined.size)
+            self._advance(joined.size - joined.parts[0].size)
             return
-        step = -(-len(joined.parts) // _SPLIT)
+        step = math.ceil(len(joined.parts) / _SPLIT)
         for start in range(0, len(joined.parts), step):
             self._add_all(joined.parts[start : start + step])
 
@@ -104,12 +103,13 @@ class Folder:
         if not self._is_trial:
             self._advance(size)
 
-    def _open(self, file: Input) -> list[Source]:
+    def _survey(self, file: Input) -> list[Survey]:
+        """A survey for each table in a file."""
         sources = open_sources(file, self._read_options, self._stack)
         for source in sources:
             earlier = self._conventions.get(header_of(source, self._options), ())
             source.conventions = source.conventions or earlier
-        return sources
+        return list(map(self._surveyor.survey, sources))
 
     def _fail(self, file: Input, error: DataError) -> None:
         self._errors.append(error)
