@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import click
 from iotpool.cli.connection import Exit, Server, server_options
 from iotpool.cli.import_data_flags import translate
 from iotpool.cli.import_options import columns_option, reading_options
-from iotpool.errors import ConnectError
+from iotpool.errors import ConnectError, Error, WriteError
 
 if TYPE_CHECKING:
     from iotpool.session_pool import SessionPool
@@ -117,6 +118,13 @@ def command(
             if precision not in (None, client.clock.precision):
                 output.say(f"-tp {precision} is not the server's {client.clock.precision}, which is used.")
             report = job.run(client, server_name=str(server.local.resolve()) if server.local else None)
+        try:
+            stack.close()
+        except Error as error:
+            # A watch has recorded only what was on disk, so the next one stores whatever is in doubt.
+            if not (options.watch and isinstance(error, WriteError)):
+                vars(error)["report"] = replace(report, durable=False)
+                raise
         output.finish(report, options)
     if report.failed:
         raise click.exceptions.Exit(Exit.USAGE)

@@ -84,7 +84,7 @@ class Output(Observer):
                 " So --resume and a later --only-new would send them again."
             )
         if report.speed_advice:
-            self.say(f"This could be faster: {report.speed_advice}.")
+            self.say(f"This import would be faster as TsFiles, but {report.speed_advice}")
         if report.skipped:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in report.skipped.items())
             self.say(f"Skipped {counted(sum(report.skipped.values()), 'line')}: {reasons}.")

@@ -77,7 +77,7 @@ def _expand(given: str, options: Options) -> list[str]:
         names = list(_files_in(given))
     elif matches := glob.glob(given, recursive=True):
         names = list(_files_among(matches))
-    elif options.watch or (options.only_new and watched_folder(given).is_dir() and _has_wildcard(given)):
+    elif options.incremental and may_have_files(given):
         return []
     else:
         raise DataError(f"{given}: no such file")
@@ -113,6 +113,11 @@ def _natural_order(name: str) -> list[str | int]:
 
 def _has_wildcard(given: str) -> bool:
     return glob.escape(given) != given
+
+
+def may_have_files(given: str) -> bool:
+    """Whether a path exists, or is a glob in a folder that does."""
+    return os.path.exists(given) or (_has_wildcard(given) and watched_folder(given).is_dir())
 
 
 def watched_folder(given: str) -> Path:

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 #: A last line without a line end counts as whole once its file has been unchanged for so long.
 #: Loggers write in blocks, and a slow one leaves half a line in its file for many minutes.
 LAST_LINE_SECONDS = 3600
+UNFINISHED_LINE = "the last line may be half written, so it waits for its line end or an hour without change"
 #: Under ``--watch``, a file that is not lines of text must have been unchanged for so long.
 WHOLE_FILE_SECONDS = 2
 

@@ -1,7 +1,6 @@
 """One import from start to end."""
 
 import os
-import re
 import threading
 import time
 from collections import deque
@@ -37,8 +36,6 @@ CHECKPOINT_BYTES = 96 << 20
 CHECKPOINT_SECONDS = 15.0
 # So much is checked for repeated times before any of it is sent.
 WINDOW_BYTES = 160 << 20
-# Among the reasons for which a large load goes as tablets, those that a grant or an upgrade would end.
-_CURABLE = re.compile("the user may not|IoTDB before")
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -107,12 +104,14 @@ class Import:
             state = ResumeState(self._files, options, f"{server} {settings.zone_id} {settings.time_unit}")
             return _Run(self._files, options, observer, state=state).against(client)
 
-        from iotpool.importer.ledger import Ledger
+        from iotpool.importer.ledger import UNFINISHED_LINE, Ledger
 
+        described: set[str] = set()
         with closing(Ledger(server, options)) as ledger:
+            observer.say(f"The ledger is {ledger.path}")
 
             def store(files: Sequence[Input]) -> ImportReport:
-                return _Run(files, options, observer, ledger=ledger).against(client)
+                return _Run(files, options, observer, ledger=ledger, described=described).against(client)
 
             if options.watch:
                 from iotpool.importer.watch import Watcher
@@ -120,9 +119,9 @@ class Import:
                 return Watcher(self._paths, options, observer, ledger, store).run(stop)
             selection = ledger.select(self._files)
             if selection.unchanged:
-                observer.say(f"Nothing new in {counted(selection.unchanged, 'file')}, says {ledger.path}")
+                observer.say(f"Nothing new in {counted(selection.unchanged, 'file')}.")
             for file in selection.unfinished_lines:
-                observer.say(f"{file.name}: the last line may be half written, and waits for a later run")
+                observer.say(f"{file.name}: {UNFINISHED_LINE}")
             report = store(selection.new) if selection.new else ImportReport(durable=not options.dry_run)
             return replace(report, unchanged_files=selection.unchanged)
 
@@ -143,7 +142,9 @@ class _Run:
         *,
         state: ResumeState | None = None,
         ledger: "Ledger | None" = None,
+        described: set[str] | None = None,
     ) -> None:
+        self._described = set() if described is None else described
         self._files, self._options, self._observer = files, options, observer
         self._stores = not (options.dry_run or options.verify)
         self._state, self._ledger = state if self._stores else None, ledger
@@ -164,21 +165,8 @@ class _Run:
             sender = self._sender = Sender(self._rejects, start)
             if client is not None and options.verify:
                 return self._verify(client)
-            if client is not None:
-                sender.load = stack.enter_context(
-                    Load(
-                        client,
-                        duplicates=options.duplicates,
-                        method=options.method,
-                        durable="if_allowed",
-                        dry_run=options.dry_run,
-                        on_reject=sender.on_reject,
-                        window_bytes=WINDOW_BYTES,
-                        advice=self._folder.reading.advice,
-                    )
-                )
             try:
-                self._send("Storing" if self._stores else "Testing", sender.send)
+                self._store(client)
             except BaseException as error:
                 self._note_stop(error)
                 raise
@@ -212,12 +200,33 @@ class _Run:
             conventions=self._ledger.conventions if self._ledger else None,
             joins=joins,
         )
-        self._observer.say(
-            "\n".join(describe(folder.reading.plan) + [f"{file.name}: empty" for file in folder.empty])
-        )
+        # Under --watch, the plan is worth printing only for files of a kind that has not been seen.
+        headers = {
+            header_of(file.survey.source, self._options) for file in folder.reading.plan.files.values()
+        }
+        lines = describe(folder.reading.plan) + [f"{file.name}: empty" for file in folder.empty]
+        if lines and not (self._options.watch and headers <= self._described):
+            self._observer.say("\n".join(lines))
+        self._described |= headers
         last_pieces, failed = folder.last_pieces(), {failure.path for failure in folder.failed}
         good = [(last_pieces.get(file.path, 0), file) for file in self._files if file.path not in failed]
         self._unrecorded = deque(sorted(good, key=lambda pair: pair[0]))
+
+    def _store(self, client: Client | None) -> None:
+        options, sender = self._options, self._sender
+        if client is not None:
+            sender.load = Load(
+                client,
+                duplicates=options.duplicates,
+                method=options.method,
+                durable="if_allowed",
+                dry_run=options.dry_run,
+                on_reject=sender.on_reject,
+                window_bytes=WINDOW_BYTES,
+                advice=self._folder.reading.advice,
+            )
+        self._send("Storing" if self._stores else "Testing", sender.send)
+        sender.finish()
 
     def _send(self, stage: str, send: Callable[[Step], None]) -> None:
         sender, reading = self._sender, self._folder.reading
@@ -293,7 +302,7 @@ class _Run:
             skipped=position.skipped,
             overwritten=position.overwritten,
             failed=tuple(self._folder.failed),
-            speed_advice=load.report.reason if load and _CURABLE.search(load.report.reason) else "",
+            speed_advice=load.report.advice if load else "",
         )
 
 

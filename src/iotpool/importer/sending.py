@@ -62,6 +62,11 @@ class Sender:
         self._pending, self.bytes_pending = {}, 0
         self._load_rows = 0 if self.load is None else self.load.report.rows
 
+    def finish(self) -> None:
+        if self.load is not None:
+            with self.load:  # Leaving it sends again whatever a restart may have taken.
+                pass
+
     def abort(self) -> Position:
         """Stops at once, and returns the counts with what was acknowledged since the last checkpoint."""
         if self.load is None:
@@ -89,5 +94,6 @@ def _naming_the_file() -> Iterator[None]:
     except DataError as error:
         place = getattr(error, "source", None)
         if place is None or error.row is None:
+            error.args = (error.args[0].replace("method='tsfile'", "--method tsfile"),)
             raise
         raise place.source.input.error(error.args[0], place.line(error.row)) from error

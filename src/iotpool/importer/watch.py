@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from iotpool.cluster.retry import is_transient
 from iotpool.errors import DataError, Error, PoolClosed, ServerError, missing_extra
 from iotpool.formats.input import Input
-from iotpool.importer.inputs import find_files, watched_folder
+from iotpool.importer.inputs import find_files, may_have_files, watched_folder
 from iotpool.importer.joining import original_of
-from iotpool.importer.ledger import WHOLE_FILE_SECONDS, Ledger, stamp_of
+from iotpool.importer.ledger import UNFINISHED_LINE, WHOLE_FILE_SECONDS, Ledger, stamp_of
 from iotpool.importer.options import Options
 from iotpool.importer.report import ImportReport, Observer
 
@@ -54,6 +55,8 @@ class Watcher:
         self._total = ImportReport(durable=True)
         self._bad: dict[Path, _BadFile] = {}
         self._stamps: dict[Path, str] = {}
+        #: The files that have been said to end in half a line.
+        self._waiting: set[Path] = set()
         self._is_failing = False
         self._next_in_pace = 0.0
 
@@ -76,12 +79,10 @@ class Watcher:
         except ImportError as error:
             raise missing_extra("watch", "--watch") from error
         folders = dict.fromkeys(map(watched_folder, self._paths))
-        for folder in folders:
-            if not folder.is_dir():
-                raise DataError(f"there is no folder {folder} to watch")
-        self._observer.say(f"Watching {', '.join(self._paths)}. The ledger is {self._ledger.path}.")
+        self._observer.say(f"Watching {', '.join(self._paths)}.")
         return watchfiles.watch(
             *folders,
+            recursive=any(Path(path).is_dir() or Path(path).parent not in folders for path in self._paths),
             watch_filter=None,
             step=250,
             rust_timeout=250,
@@ -95,9 +96,15 @@ class Watcher:
         conventions = dict(self._ledger.conventions)
         try:
             self._stamps.clear()
-            files = find_files(self._paths, self._options, ExitStack())
+            files = find_files(filter(may_have_files, self._paths), self._options, ExitStack())
             selection = self._ledger.select(filter(self._is_due, files))
             self._bad = {path: bad for path, bad in self._bad.items() if path in self._stamps}
+            for file in selection.unfinished_lines:
+                if file.path not in self._waiting:
+                    self._observer.say(f"{file.name}: {UNFINISHED_LINE}")
+            self._waiting = {
+                file.path for file in selection.unfinished_lines
+            } | self._waiting & self._stamps.keys()
             if selection.new:
                 self._next_in_pace = max(self._next_in_pace, time.monotonic()) + PACE_SECONDS
             suspects = [file for file in selection.new if file.path in self._bad]
@@ -132,20 +139,19 @@ class Watcher:
         while files:
             try:
                 report = self._store(files)
-            except DataError as error:
-                culprit = getattr(error, "input", None)
-                if culprit is None:  # A fault of the options, which no change of the files can mend.
-                    raise
-                path = original_of(culprit, vars(error)["line"] or 1)[0].path
-                self._set_aside(path, str(error))
-                files = [file for file in files if file.path != path]
-            except ServerError as error:
-                # It may be about one file's devices, so halve the files until that one is found.
-                if len(files) == 1:
+            except (DataError, ServerError) as error:
+                if culprit := getattr(error, "input", None):
+                    path = original_of(culprit, vars(error)["line"] or 1)[0].path
+                    self._set_aside(path, str(error))
+                    files = [file for file in files if file.path != path]
+                elif is_transient(error) or not (isinstance(error, ServerError) or self._total.rows):
+                    raise  # The server is in trouble, or the options have never worked.
+                elif len(files) > 1:  # It may be about one file's devices, so halve until that file is found.
+                    self._store_around_bad_files(files[: len(files) // 2])
+                    files = files[len(files) // 2 :]
+                else:
                     self._set_aside(files[0].path, f"{files[0].name}: {error}", RESCAN_SECONDS)
                     raise _FileRefused from error
-                self._store_around_bad_files(files[: len(files) // 2])
-                files = files[len(files) // 2 :]
             else:
                 self._note(report, files)
                 return
