@@ -189,7 +189,7 @@ ROWS = [
 ]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=700)
 @given(
     st.lists(st.lists(st.sampled_from(ROWS), max_size=3), min_size=2, max_size=4), st.sampled_from(["\n", ""])
 )

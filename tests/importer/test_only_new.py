@@ -154,6 +154,14 @@ def test_the_ledger_belongs_to_one_server_and_target(sync, write, proxy, device)
         assert sync(*other).counts[0] == 1
 
 
+def test_a_target_that_was_dropped_is_filled_again(sync, values, write, tree_pool, device):
+    write("time,v\n1,1\n")
+    sync()
+    tree_pool.execute(f"DELETE TIMESERIES {device}.**")
+    assert [sync(*more).counts[0] for more in (["--dry-run"], [], [])] == [1, 1, 0]
+    assert values() == [1]
+
+
 def test_what_may_not_be_on_disk_is_not_recorded(sync, write, tree_pool):
     write("time,v\n1,1\n")
     with new_user(tree_pool) as login:

@@ -94,9 +94,9 @@ def command(
             return
 
     from iotpool.cli.import_output import Output
+    from iotpool.importer.job import Import
     from iotpool.importer.options import Options
     from iotpool.importer.report import ImportReport
-    from iotpool.importer.run import Import
 
     with Output(as_json=as_json) as output, ExitStack() as stack:
         if given["rejects"] is not None and given["rejects"].endswith(os.sep):

@@ -3,6 +3,7 @@
 A ledger is an SQLite database in the user's state folder, one for each server and target. Its
 ``user_version`` is the format's version. Table ``files`` has an `_Entry` for each absolute path. Table
 ``conventions`` has the order of dates and the decimal mark that files with a given header have proved.
+Table ``series`` names some series that were stored, so that a server which has been emptied is noticed.
 """
 
 import codecs
@@ -14,8 +15,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import BinaryIO, NamedTuple
 
+from iotpool.data.batch import Batch
 from iotpool.formats.input import MAX_LINE_BYTES, Input
 from iotpool.importer.options import Options
 from iotpool.importer.resume import checksum, state_path
@@ -32,6 +35,7 @@ _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, stamp TEXT, size INTEGER, checksum INTEGER);
 CREATE TABLE IF NOT EXISTS conventions (header TEXT PRIMARY KEY, names TEXT);
+CREATE TABLE IF NOT EXISTS series (target TEXT PRIMARY KEY, name TEXT);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -75,6 +79,9 @@ class Ledger:
         target = [options.target, options.tags, [*options.tag.items()], options.tags_from_name, options.sheet]
         self.path = state_path("ledger", json.dumps([server, *target]), ".sqlite")
         self._selected: dict[bytes, _Entry] = {}
+        self._new_conventions: dict[str, Sequence[str]] = {}
+        self._new_series: dict[str, str] = {}
+        self._is_forgotten = False  # by a dry run, which must not change the ledger
         # What a user who may not FLUSH has stored is remembered only as long as the process runs.
         self._not_durable: dict[bytes, _Entry] = {}
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -110,7 +117,7 @@ class Ledger:
                         confirmed[_key(file)] = entry
                 except OSError:  # Reading it will fail too, and report the file.
                     selection.new.append(file)
-        self._write(confirmed, {}, durable=not self._not_durable)
+        self._write(confirmed, durable=not self._not_durable)
         return selection
 
     def _select(self, file: Input, selection: Selection) -> _Entry | None:
@@ -144,31 +151,56 @@ class Ledger:
 
     def _read(self, key: bytes) -> _Entry:
         row = self._database.execute("SELECT stamp, size, checksum FROM files WHERE path = ?", [key])
-        return _Entry(*row.fetchone() or ())
+        return _Entry() if self._is_forgotten else _Entry(*row.fetchone() or ())
 
-    def record(
-        self, files: Iterable[Input], conventions: Mapping[str, Sequence[str]], *, durable: bool
-    ) -> None:
+    def note(self, header: str, conventions: Sequence[str], batches: Iterable[Batch]) -> None:
+        """Takes what a piece of a file tells, for the next `record`."""
+        if conventions:
+            self._new_conventions[header] = conventions
+        for batch in batches:
+            filled = (
+                name
+                for name, cells in zip(batch.names, batch.columns, strict=True)
+                if cells.null_count < len(cells)
+            )
+            for name in islice(filled, 1):
+                self._new_series[batch.devices.table or batch.device_keys()[0]] = name
+
+    def record(self, files: Iterable[Input], *, durable: bool) -> None:
         """Notes that what `select` found new in these files is stored."""
         entries = {key: self._selected.pop(key) for key in map(_key, files) if key in self._selected}
-        self.conventions |= conventions
-        self._write(entries, conventions, durable=durable)
+        self.conventions |= self._new_conventions
+        self._write(entries, durable=durable)
 
-    def _write(
-        self, entries: Mapping[bytes, _Entry], conventions: Mapping[str, Sequence[str]], *, durable: bool
-    ) -> None:
+    def _write(self, entries: Mapping[bytes, _Entry], *, durable: bool) -> None:
         if self._not_durable or not durable:
             self._not_durable |= entries
-        if durable:
-            with self._explained(), self._database:
-                self._database.executemany(
-                    "REPLACE INTO files VALUES (?, ?, ?, ?)",
-                    [(key, *entry) for key, entry in entries.items()],
-                )
-                self._database.executemany(
-                    "REPLACE INTO conventions VALUES (?, ?)",
-                    [(header, " ".join(names)) for header, names in conventions.items()],
-                )
+        if not (durable and entries) or self._options.dry_run:
+            return
+        conventions = [(header, " ".join(names)) for header, names in self._new_conventions.items()]
+        with self._explained(), self._database as database:
+            database.executemany(
+                "REPLACE INTO files VALUES (?, ?, ?, ?)", [(key, *entry) for key, entry in entries.items()]
+            )
+            database.executemany("REPLACE INTO conventions VALUES (?, ?)", conventions)
+            database.executemany("REPLACE INTO series VALUES (?, ?)", self._new_series.items())
+        self._new_conventions, self._new_series = {}, {}
+
+    def latest_series(self) -> tuple[list[str], list[str]]:
+        """Some devices or tables that were written last, and a field of each."""
+        with self._explained():
+            rows = self._database.execute(
+                "SELECT target, name FROM series ORDER BY rowid DESC LIMIT 20"
+            ).fetchall()
+        return [target for target, _ in rows], list({name for _, name in rows})
+
+    def forget(self) -> None:
+        """Makes every file new again."""
+        self._is_forgotten = self._options.dry_run
+        if not self._is_forgotten:
+            with self._explained(), self._database as database:
+                database.execute("DELETE FROM files")
+                database.execute("DELETE FROM series")
 
 
 def _key(file: Input) -> bytes:

@@ -1,30 +1,25 @@
-"""One import from start to end."""
+"""One run of an import: it reads its files, sends them, and notes its progress at each checkpoint."""
 
-import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from iotpool.client import Client
-from iotpool.data.time import TimeConverter
 from iotpool.errors import DataError
 from iotpool.formats.input import Input
 from iotpool.importer.describe import counted, describe
 from iotpool.importer.folder import Folder, header_of
-from iotpool.importer.inputs import find_files, is_export
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Step
 from iotpool.importer.rejects import Rejects
 from iotpool.importer.report import ImportReport, Observer
 from iotpool.importer.resume import Position, ResumeState
-from iotpool.importer.roles import ServerFacts, TableColumns, Types
+from iotpool.importer.roles import ServerFacts
 from iotpool.importer.sending import Sender
 from iotpool.load import Load
 
@@ -37,102 +32,13 @@ CHECKPOINT_SECONDS = 15.0
 # So much is checked for repeated times before any of it is sent.
 WINDOW_BYTES = 160 << 20
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+class Run:
+    """Reads some files, and then stores, tests or verifies them.
 
-def import_files(
-    pool: Any,
-    paths: Paths,
-    target: str | None = None,
-    *,
-    observer: Observer | None = None,
-    stop: threading.Event | None = None,
-    **options: Any,
-) -> ImportReport:
-    """Store files, folders or globs in a device or table. The options are those of ``iotpool import``.
-
-    Raises `DataError`, before anything is written, if the input could be read in two ways. If only some
-    files cannot be read, it stores the others first. An error or interrupt that comes after writing began
-    has ``report``, with what is known to be stored. With ``watch=True`` it runs until ``stop`` is set.
+    It notes its progress in ``state`` or in ``ledger``. ``described`` has the headers of the files whose
+    plan an earlier run of the same watch has printed.
     """
-    names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    chosen = Options.parse(target=target, **options)
-    if any(map(is_export, names)):
-        return _restore(pool.client, names, chosen)
-    with ExitStack() as stack:
-        report = Import(chosen, names, observer or Observer(), stack).run(pool.client, stop=stop)
-    if report.failed:
-        error = DataError(report.failed[0].reason)
-        error.add_note(f"{counted(len(report.failed), 'file')} could not be read; the others were.")
-        vars(error)["report"] = report
-        raise error
-    return report
-
-
-def _restore(client: Client, names: Sequence[str], options: Options) -> ImportReport:
-    """Hands the folder of an export to the code that knows its manifest."""
-    from iotpool.transfer import folder, job, store
-
-    bare = Options(target=options.target, tags=options.tags, resume=options.resume, dry_run=options.dry_run)
-    if len(names) > 1 or options != bare:
-        raise DataError("an export is restored alone, and takes only target, tags, resume and dry_run")
-    started, source = time.monotonic(), folder.FolderSource(Path(names[0]))
-    if options.dry_run:
-        summary = source.read_through(job.Observer())
-    else:
-        wanted = store.Options(target=options.target, tags=options.tags, resume=options.resume)
-        summary = store.restore(client, source, wanted, job.Observer())
-    durable = summary.durable and not options.dry_run
-    return ImportReport(summary.rows, summary.points, durable=durable, seconds=time.monotonic() - started)
-
-
-class Import:
-    """Finds the files, and chooses among them by the ledger. Temporary files last as long as ``stack``."""
-
-    def __init__(self, options: Options, paths: Sequence[str], observer: Observer, stack: ExitStack) -> None:
-        self._options, self._paths, self._observer = options, paths, observer
-        self._files = find_files(self._paths, options, stack)
-
-    def run(
-        self, client: Client, *, server_name: str | None = None, stop: threading.Event | None = None
-    ) -> ImportReport:
-        """``server_name`` stands for a server whose address changes from run to run."""
-        options, observer, settings = self._options, self._observer, client.caller.settings
-        addresses = server_name or ",".join(sorted(map(str, settings.addresses)))
-        server = f"{addresses}/{settings.database or ''}"
-        if not options.incremental:
-            state = ResumeState(self._files, options, f"{server} {settings.zone_id} {settings.time_unit}")
-            return _Run(self._files, options, observer, state=state).against(client)
-
-        from iotpool.importer.ledger import UNFINISHED_LINE, Ledger
-
-        described: set[str] = set()
-        with closing(Ledger(server, options)) as ledger:
-            observer.say(f"The ledger is {ledger.path}")
-
-            def store(files: Sequence[Input]) -> ImportReport:
-                return _Run(files, options, observer, ledger=ledger, described=described).against(client)
-
-            if options.watch:
-                from iotpool.importer.watch import Watcher
-
-                return Watcher(self._paths, options, observer, ledger, store).run(stop)
-            selection = ledger.select(self._files)
-            if selection.unchanged:
-                observer.say(f"Nothing new in {counted(selection.unchanged, 'file')}.")
-            for file in selection.unfinished_lines:
-                observer.say(f"{file.name}: {UNFINISHED_LINE}")
-            report = store(selection.new) if selection.new else ImportReport(durable=not options.dry_run)
-            return replace(report, unchanged_files=selection.unchanged)
-
-    def check_alone(self, *, table: bool) -> ImportReport:
-        """A dry run with no server, for one that counts milliseconds and is empty."""
-        clock = TimeConverter("ms", self._options.zone, self._options.time_unit)
-        return _Run(self._files, self._options, self._observer).run(ServerFacts(clock, table), None)
-
-
-class _Run:
-    """Reads some files, and then stores, tests or verifies them."""
 
     def __init__(
         self,
@@ -150,12 +56,9 @@ class _Run:
         self._state, self._ledger = state if self._stores else None, ledger
         self._started = time.monotonic()
         self._rejects = Rejects(options, files)
-        self._conventions: dict[str, Sequence[str]] = {}
-
-    def against(self, client: Client) -> ImportReport:
-        return self.run(_server_facts(client, self._options), client)
 
     def run(self, facts: ServerFacts, client: Client | None) -> ImportReport:
+        """Without a client it only counts."""
         options = self._options
         with closing(self._rejects), ExitStack() as stack:
             start = self._saved_position()
@@ -239,8 +142,8 @@ class _Run:
                 pa.default_memory_pool().release_unused()  # or gaps in it would add to the peak
                 self._save_position()
                 due = time.monotonic() + CHECKPOINT_SECONDS
-            if self._ledger is not None and step.conventions:
-                self._conventions[header_of(step.source, self._options)] = step.conventions
+            if self._ledger is not None:
+                self._ledger.note(header_of(step.source, self._options), step.conventions, step.batches)
             send(step)
             self._observer.advance(step.size)
         self._checkpoint()
@@ -251,7 +154,7 @@ class _Run:
             finished = []
             while self._unrecorded and self._unrecorded[0][0] <= self._sender.position.pieces:
                 finished.append(self._unrecorded.popleft()[1])
-            self._ledger.record(finished, self._conventions, durable=self._sender.durable)
+            self._ledger.record(finished, durable=self._sender.durable)
 
     def _save_position(self) -> bool:
         """The saved position moves only past what is durable."""
@@ -304,19 +207,3 @@ class _Run:
             failed=tuple(self._folder.failed),
             speed_advice=load.report.advice if load else "",
         )
-
-
-def _server_facts(client: Client, options: Options) -> ServerFacts:
-    own, schema, executor = client.clock, client.schema, client.caller
-    clock = TimeConverter(own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit)
-
-    def columns_of(name: str) -> TableColumns:
-        table = schema.table(executor, name)
-        return TableColumns(table.tags, table.attributes, tuple(table.types))
-
-    def types_in(targets: Sequence[str], names: Sequence[str]) -> list[Types]:
-        if client.table_model:
-            return [schema.table(executor, name).types for name in targets]
-        return [series.types for series in schema.devices(executor, targets, names)]
-
-    return ServerFacts(clock, client.table_model, columns_of, types_in, client.tag_order)
