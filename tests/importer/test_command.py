@@ -8,11 +8,15 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import iotpool
+from iotpool.cli import main
 from iotpool.importer import import_files, run
 from iotpool.importer.rejects import Rejects
+from iotpool.ingest import bulk
 from iotpool.local.folder import free_port
+from iotpool.tsfile import thresholds
 from tests.support.imports import COMMAND, run_import, stored
 from tests.support.users import new_user
 
@@ -80,6 +84,47 @@ def test_a_failure_to_write_rejects_still_gives_true_counts(into_device, write, 
     monkeypatch.setattr(Rejects, "_open", full_disk)
     result = into_device(write("time,v\n1,1\nx,2\n"))
     assert (result.status, result.counts[:2], "No space" in result.report["error"]) == (2, (1, 1), True)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "words"), [(MemoryError, 2, "out of memory"), (KeyError, 4, "failed")]
+)
+def test_a_crash_is_not_taken_for_rejected_rows(into_device, write, monkeypatch, error, status, words):
+    def fail(*_):
+        raise error("v")
+
+    monkeypatch.setattr(run.Sender, "send", fail)
+    result = into_device(write(EDGES))
+    assert (result.status, words in result.text, result.report["durable"]) == (status, True, False)
+
+
+def test_the_summary_counts_skipped_lines_and_overwritten_values(into_device, write, tree_pool, device):
+    path = write("1,1\n\n1,2\n")
+    result = into_device(
+        path, "--names", "t,a", "--rename", "a=b", "--tag", "site=x=y", "--duplicates", "last"
+    )
+    assert (result.report["skipped"], result.report["overwritten"]) == ({"blank": 1}, 1)
+    assert all(words in result.text for words in ("Skipped 1 line: 1 blank", "1 value gave way"))
+    assert stored(tree_pool, f"{device}.`x=y`") == [{"time": 1, "b": 2}]
+
+
+def test_the_summary_says_when_only_the_version_made_it_slow(old_server, write, device, monkeypatch):
+    monkeypatch.setattr(bulk, "_POINTS_FOR_ADVICE", 1)
+    for threshold in ("too_small", "too_far", "too_thin"):
+        monkeypatch.setattr(thresholds, threshold, lambda *_: None)
+    result = run_import(write(EDGES), "--url", old_server.url, "--to", device)
+    assert "upgrade the server" in result.report["speed_advice"]
+    assert result.report["speed_advice"] in result.text
+
+
+def test_the_function_restores_an_export(iotdb_server, tree_pool, write, device, tmp_path):
+    import_files(tree_pool, write(EDGES), device, types={"v": "FLOAT"})
+    arguments = ["export", device, "--url", iotdb_server.url, "--output", str(tmp_path / "saved")]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    with pytest.raises(iotpool.DataError, match="restored alone"):
+        import_files(tree_pool, tmp_path / "saved", only_new=True)
+    assert import_files(tree_pool, tmp_path / "saved", f"{device}_2").points == 3
+    assert stored(tree_pool, f"{device}_2") == EDGE_ROWS
 
 
 def test_empty_cells_make_no_series(iotdb_server, write, tree_pool, device):
@@ -263,6 +308,10 @@ def test_import_datas_long_flags_and_its_prompt_work(iotdb_server, write, table_
         (["--tags", "site"], "the columns are time, v"),
         (["--attributes", "v"], "--database"),
         (["--to", "pumps"], "a table needs --database"),
+        (["--watch", "--verify"], "cannot be used with"),
+        (["--tag", "a=1", "--tags-from-name", "{a}.csv"], "both give"),
+        (["--only-new", "-"], "is not a file"),
+        (["--watch", "missing"], "no such file"),
         (["--pivot", "v"], "two columns"),
         (["--local", "folder"], "not both"),
         (["missing.csv"], "no such file"),

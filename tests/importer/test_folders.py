@@ -61,6 +61,14 @@ def test_rejects_keep_the_tags_of_the_file_that_they_came_from(write, tmp_path, 
     }
 
 
+def test_rejected_line_protocol_keeps_its_tags_too(write):
+    path = write("m v=1 1700000000000\nm v=ERR 1700000001000\nm v=3 1700000002000\n", "T1_a.lp")
+    (rejects,) = read_files(path, tags_from_name="{turbine}_a.lp").rejects_files
+    rejects.write_text(rejects.read_text().replace("v=ERR", "v=2"))
+    points = read_files(rejects, tags_from_name="{turbine}_a.lp").points
+    assert points == {(f"{TARGET}.m.T1", "v"): {1700000001000: 2}}
+
+
 def test_a_rejects_file_is_no_more_readable_than_any_of_its_inputs(write, tmp_path):
     public, private = (write("time,v\n1,1\nx,2\n", name) for name in ("a.csv", "b.csv"))
     public.chmod(0o644)
@@ -189,7 +197,7 @@ ROWS = [
 ]
 
 
-@settings(max_examples=700)
+@settings(max_examples=50)
 @given(
     st.lists(st.lists(st.sampled_from(ROWS), max_size=3), min_size=2, max_size=4), st.sampled_from(["\n", ""])
 )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from iotpool.errors import DataError
 from iotpool.importer import import_files
 from tests.support.imports import run_import, stored
 from tests.support.users import new_user
@@ -85,6 +86,31 @@ def test_only_the_new_lines_of_a_grown_file_are_taken(sync, values, write, tree_
     result = sync()
     assert (result.counts, values(), "line 5" in result.text) == ((1, 1, 1), [100, 2.5], True)
     assert (sync().status, sync().counts) == (0, (0, 0, 0))
+
+
+def test_a_file_of_line_protocol_grows_too(sync, write, tree_pool, device):
+    path = write("m,site=a v=1 1700000000000000000\n", "points.lp")
+    assert sync().counts == (1, 1, 0)
+    append(path, "m,site=a v=2 1700000001000000000\nm,site=a v=")
+    assert sync().counts == (1, 1, 0)
+    assert [row["v"] for row in stored(tree_pool, f"{device}.m.a")] == [1, 2]
+
+
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 17])
+def test_a_log_that_is_cut_anywhere_has_each_row_stored_once(tree_pool, device, write, values, step):
+    lines = ["Pump log", "time;v;note", "ms;°C;", "1;1,5;é", '2;22,25;"a;', 'b"', "", '3;3;""', "4;4,125;c"]
+    content = "".join(line + "\r\n" for line in lines).encode()
+    path, rows = write(b""), 0
+    for start in range(0, len(content), step):
+        append(path, content[start : start + step])
+        try:
+            report = import_files(tree_pool, path, device, only_new=True)
+        except DataError:
+            assert "é\r\n".encode() not in path.read_bytes()  # Before its first row, it may be no table.
+            continue
+        rows += report.rows
+        assert (report.rejected, values()) == (0, [1.5, 22.25, 3, 4.125][:rows])
+    assert rows == 4
 
 
 def test_a_changed_file_is_taken_again_and_a_touched_one_is_not(sync, values, write):

@@ -147,14 +147,20 @@ class Folder:
     def is_delimited_text(self) -> bool:
         return all(isinstance(survey.source, DelimitedSource) for survey in self._surveys)
 
-    def last_pieces(self) -> dict[Path, int]:
-        """For each file with pieces, how many pieces of the import are done when it is."""
+    def in_order_of_ending(self, files: Sequence[Input]) -> list[tuple[int, Input]]:
+        """The files that have not failed, each with how many pieces of the import are done when it is."""
+        ends: dict[Path, int] = {}
         done = 0
-        last: dict[Path, int] = {}
         for survey in self._surveys:
             done += len(survey.piece_ends)
-            last |= dict.fromkeys((part.path for part in parts_of(survey.source.input)), done)
-        return last
+            ends |= dict.fromkeys((part.path for part in parts_of(survey.source.input)), done)
+        failed = {failure.path for failure in self.failed}
+        good = [(ends.get(file.path, 0), file) for file in files if file.path not in failed]
+        return sorted(good, key=lambda pair: pair[0])
+
+    def paths_with_rows(self) -> set[Path]:
+        filled = (survey for survey in self._surveys if survey.rows or survey.lines.rejected)
+        return {part.path for survey in filled for part in parts_of(survey.source.input)}
 
 
 def header_of(source: Source, options: Options) -> str:

@@ -166,6 +166,11 @@ class Ledger:
             for name in islice(filled, 1):
                 self._new_series[batch.devices.table or batch.device_keys()[0]] = name
 
+    def note_no_rows(self, file: Input) -> None:
+        """A file that has no rows yet will be read from its start, since its header may be incomplete."""
+        if not file.offset and _key(file) in self._selected:
+            self._selected[_key(file)] = _Entry(self._selected[_key(file)].stamp)
+
     def record(self, files: Iterable[Input], *, durable: bool) -> None:
         """Notes that what `select` found new in these files is stored."""
         entries = {key: self._selected.pop(key) for key in map(_key, files) if key in self._selected}

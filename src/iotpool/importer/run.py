@@ -111,9 +111,12 @@ class Run:
         if lines and not (self._options.watch and headers <= self._described):
             self._observer.say("\n".join(lines))
         self._described |= headers
-        last_pieces, failed = folder.last_pieces(), {failure.path for failure in folder.failed}
-        good = [(last_pieces.get(file.path, 0), file) for file in self._files if file.path not in failed]
-        self._unrecorded = deque(sorted(good, key=lambda pair: pair[0]))
+        if self._ledger is not None:
+            self._unrecorded = deque(folder.in_order_of_ending(self._files))
+            with_rows = folder.paths_with_rows()
+            for file in self._files:
+                if file.path not in with_rows:
+                    self._ledger.note_no_rows(file)
 
     def _store(self, client: Client | None) -> None:
         options, sender = self._options, self._sender
