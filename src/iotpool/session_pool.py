@@ -236,6 +236,7 @@ class SessionPool(Session):
             writer.flush()
         if not checkpointer.checkpoint():
             checkpointer.require_flush()
+        checkpointer.report_exposed(is_asked=True)
         self.client.check_casts()
         checkpointer.raise_failures()
 

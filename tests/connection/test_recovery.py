@@ -115,7 +115,7 @@ def test_a_silent_port_fails_the_constructor_in_time():
 def test_the_name_is_resolved_on_every_connect(monkeypatch):
     resolve, hosts = socket.getaddrinfo, {"plant.invalid": "127.0.0.2"}
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: resolve(hosts.get(host, host), *rest))
-    with MockServer("127.0.0.2") as first, SessionPool(f"plant.invalid:{first.port}") as pool:
+    with MockServer("127.0.0.2") as first, SessionPool(f"plant.invalid:{first.port}", durable=False) as pool:
         write_one(pool)
         first.stop()
         hosts["plant.invalid"] = "127.0.0.3"
@@ -222,7 +222,7 @@ def test_the_timeout_covers_a_server_that_never_reads(proxy, device):
 
 
 def test_an_insert_is_resent_after_a_lost_reply_but_sql_is_not(mock):
-    with SessionPool(mock.url) as pool:
+    with SessionPool(mock.url, durable=False) as pool:
         mock.script(HANG_UP, HANG_UP)
         write_one(pool)
         assert len(mock.inserts) == 3

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import ExitStack
+from datetime import UTC, datetime
 
 import pytest
 
@@ -129,8 +130,8 @@ def test_after_a_cut_link_nothing_is_read_or_resent(site, proxy, statements, cha
 
 def test_the_writer_reads_no_rows_before_it_writes(site, statements):
     with site.pool() as pool, pool.writer() as writer:
-        site.write(writer, range(100), devices=3)
-    assert not [sql for sql in statements if "time >=" in sql]
+        writer.write(site.target, datetime.now(UTC), {"v": 1.0}, {"id": "d0"})
+    assert not [sql for sql in statements if ">=" in sql]
 
 
 def test_a_sole_client_excludes_a_restart_by_time_or_by_the_servers_counters(mock, monkeypatch):

@@ -67,6 +67,7 @@ class Checkpointer:
         self._watcher: threading.Thread | None = None
         self._due = math.inf
         self._unreported = Unreported()
+        self._exposed: set[Owner] = set()
         self._failing_since: float | None = None
         self._warned_at = -math.inf
 
@@ -114,6 +115,17 @@ class Checkpointer:
                 if not is_spooled:
                     self.owner.on_failure(Failure(not_on_disk(error)))
         self.raise_failures()
+
+    def report_exposed(self, *, is_asked: bool) -> None:
+        """Tells those whose rows were not in the log at a restart. Without a log they must have asked."""
+        reason = (
+            "the server has restarted, and may have lost acknowledged rows that the pool has no copy of."
+            " To guard against this, write as a user who may FLUSH, with durable=True"
+        )
+        for owner in self._exposed.copy():
+            if is_asked or self.log.capacity or owner.is_in_progress:
+                self._exposed.discard(owner)
+                owner.on_failure(Failure(OutcomeUnknown(reason)))
 
     def flush_late_rows(self, places: Collection[str]) -> None:
         """Flushes only rows that came out of order, which makes nothing else durable."""
@@ -234,12 +246,8 @@ class Checkpointer:
             unflushed.restarts, self._failing_since = restarts, None
             for entry in unflushed.entries():
                 entry.is_before_restart = True
-        for owner in unflushed.take_owners_of_dropped():
-            reason = (
-                "the server has restarted, and may have lost acknowledged rows that the pool has no copy of."
-                " To guard against this, write as a user who may FLUSH, with durable=True"
-            )
-            owner.on_failure(Failure(OutcomeUnknown(reason)))
+        self._exposed.update(unflushed.take_owners_of_dropped())
+        self.report_exposed(is_asked=False)
         return True
 
     def _flush(self) -> bool:
@@ -286,9 +294,8 @@ class Checkpointer:
             is_last_try = since is not None and monotonic() > since + executor.settings.retry_timeout / 2
             yield Recovery(self.log, inserter_for, executor.server.precision, is_last_try=is_last_try)
 
-    def _make_room(self) -> None:
-        if self._may_flush is not False:
-            self.checkpoint()
+    def _make_room(self) -> bool:
+        return self._may_flush is not False and self.checkpoint()
 
     def _keep_failure(self, failure: Failure) -> None:
         log.error("%s", failure)

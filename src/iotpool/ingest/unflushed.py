@@ -66,9 +66,12 @@ class UnflushedLog:
     """
 
     def __init__(
-        self, executor: Executor, *, on_growth: Callable[[], None], make_room: Callable[[], None]
+        self, executor: Executor, *, on_growth: Callable[[], None], make_room: Callable[[], bool]
     ) -> None:
-        """``on_growth`` is called at the first entry and when half full. ``make_room`` is when full."""
+        """``on_growth`` is called at the first entry and when half full. ``make_room`` is when full.
+
+        Old entries are dropped only if that says that it cannot. Requests in flight may pass the bound.
+        """
         self._executor, self._on_growth, self._make_room = executor, on_growth, make_room
         self.capacity = LOG_BYTES if executor.settings.durable else 0
         self.reset()
@@ -107,10 +110,16 @@ class UnflushedLog:
     ) -> Status | None:
         """Runs ``send``, which sends ``request``, and logs that if it succeeds."""
         thread = threading.get_ident()
-        if (self.before_next_write or self.size + len(request) > self.capacity) and self._paused_by != thread:
+        if (
+            self.before_next_write or self.size + len(request) + _ENTRY_BYTES > self.capacity
+        ) and self._paused_by != thread:
             self.catch_up()
-            if self.size:
-                self._make_room()
+            if (
+                self.size
+                and self.size + len(request) + _ENTRY_BYTES > self.capacity
+                and not self._make_room()
+            ):
+                self._drop_until(self.capacity - len(request) - _ENTRY_BYTES)
         try:
             with self._lock:
                 if self._paused_by is not None:
@@ -142,11 +151,16 @@ class UnflushedLog:
             self.end += 1
             for place in devices if database is None else (database,):
                 self._places[place] = self.end
-            while self.size > self.capacity:
-                dropped = self._drop_first()
-                self._dropped[dropped.owner] = self.first
+            if not self.capacity:
+                self._drop_until(0)
         if self.size and (not before or before < self.capacity // 2 <= self.size):
             self._on_growth()
+
+    def _drop_until(self, size: int) -> None:
+        with self._lock:
+            while self._entries and self.size > size:
+                owner = self._drop_first().owner
+                self._dropped[owner] = self.first
 
     def _drop_first(self) -> Entry:
         entry = self._entries.popleft()

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,14 +21,14 @@ log = logging.getLogger("iotpool.pool")
 
 SIGTERM_SECONDS = 8.0
 """The bound on draining. Docker waits ten seconds before it kills."""
-_MOST_POSTPONEMENTS = 200
+_CHECKPOINTS = "iotpool.ingest.checkpoints"  # It holds a lock while it waits for the server.
 
 _Hooks = dict[int, tuple[weakref.ref[Any], Callable[[Any], object]]]
 _fork_hooks: _Hooks = {}
 _exit_stages: tuple[_Hooks, _Hooks, _Hooks] = {}, {}, {}
 _keys = itertools.count()
 _worker_exit: Any = None
-_killed_at = math.inf
+_killed_at, _is_draining = math.inf, False
 _interrupted_places: list[object] = []
 
 
@@ -73,23 +74,24 @@ def drain_on_sigterm() -> None:
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    global _killed_at
-    if signal.getsignal(number) is not _on_sigterm or _killed_at < math.inf:
+    global _killed_at, _is_draining
+    if signal.getsignal(number) is not _on_sigterm or _is_draining:
         return  # A later handler passes the signal on, and the program decides. Or we are draining already.
-    try:
-        if _may_hold_lock(frame):
+    _killed_at = min(_killed_at, time.monotonic() + SIGTERM_SECONDS)
+    seconds = _killed_at - time.monotonic()
+    with suppress(RuntimeError):
+        if seconds > SIGTERM_SECONDS / 2 and _may_hold_lock(frame):
             spawn("sigterm", _signal_again, number)
             return
-        _killed_at = time.monotonic() + SIGTERM_SECONDS
-        spawn("sigterm", _exit, _exit_stages[:2]).join(SIGTERM_SECONDS)
+    _is_draining = True
+    try:
+        spawn("sigterm", _exit, _exit_stages[:2]).join(seconds)
     except RuntimeError:
-        _killed_at = time.monotonic() + SIGTERM_SECONDS
         _exit(_exit_stages[:2])
     finally:
-        if _killed_at < math.inf:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-            os._exit(128 + number)  # A container's first process is immune to the signal.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # A container's first process is immune to the signal.
 
 
 def _may_hold_lock(frame: FrameType | None) -> bool:
@@ -97,12 +99,10 @@ def _may_hold_lock(frame: FrameType | None) -> bool:
 
     Where it is found again and again at one place, it is waiting, and holds none.
     """
-    place, caller = frame and (frame.f_code, frame.f_lasti), frame
-    while caller and not caller.f_globals.get("__name__", "").startswith("iotpool."):
-        caller = caller.f_back
-    _interrupted_places.append(place)
-    is_waiting = _interrupted_places[-3:] == [place] * 3
-    return caller is not None and not is_waiting and len(_interrupted_places) < _MOST_POSTPONEMENTS
+    _interrupted_places.append(frame and (frame.f_code, frame.f_lasti))
+    modules = {str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame)}
+    is_waiting = _interrupted_places[-3:] == _interrupted_places[-1:] * 3 and _CHECKPOINTS not in modules
+    return not is_waiting and any(module.startswith("iotpool.") for module in modules)
 
 
 def _signal_again(number: int) -> None:
@@ -131,6 +131,8 @@ def _exit(stages: tuple[_Hooks, ...] = _exit_stages) -> None:
 
 
 def _forked() -> None:
+    global _killed_at, _is_draining
+    _killed_at, _is_draining = math.inf, False
     _run(_fork_hooks, newest_first=False)
     _cover_workers()
 

@@ -225,6 +225,8 @@ class Writer(RowAccumulator):
                 (checkpointer.checkpoint if checkpoint else checkpointer.recover)(until)
         except Error as error:
             raise not_on_disk(error) from error
+        if checkpoint:
+            checkpointer.report_exposed(is_asked=True)
         dispatcher.check_casts()
         added = 0 if reporter.is_calling else reporter.added
         if not self._wait(lambda: reporter.told >= added, deadline, patience):
@@ -308,6 +310,12 @@ class Writer(RowAccumulator):
                 self._adopted = [*self._adopted, other]
 
     def _at_exit(self) -> None:
+        buffer = self._buffer
+        if buffer.is_closed:  # If SIGTERM has stopped the thread that is closing it, the rows still move.
+            self._wait(
+                lambda: buffer.settled.row >= buffer.written, exit_deadline(CLOSE_TIMEOUT), EXIT_PATIENCE
+            )
+            return
         try:
             self._close(exit_deadline(CLOSE_TIMEOUT), EXIT_PATIENCE)
         except Error as error:
