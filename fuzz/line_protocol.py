@@ -33,18 +33,18 @@ def run(data):
 
 def rows_of(group):
     records, series = (
-        np.frombuffer(each, np.int32).tolist() for each in (group.records, group.series_of_rows)
+        np.frombuffer(each, np.int32).tolist() for each in (group.records.view(), group.series_of_rows.view())
     )
     values = [[] for _ in records]
     for column in group.columns:
-        rows = np.frombuffer(column.rows, np.int32).tolist()
+        rows = np.frombuffer(column.rows.view(), np.int32).tolist()
         cells = pa.StringArray.from_buffers(
-            len(rows), pa.py_buffer(column.offsets), pa.py_buffer(column.text)
+            len(rows), pa.py_buffer(column.offsets.view()), pa.py_buffer(column.text.view())
         )
         cells.validate(full=True)
         for row, value in zip(rows, cells.cast(TYPES[column.type]).to_pylist(), strict=True):
             values[row].append((column.name, value))
-    for row, time in enumerate(np.frombuffer(group.times, np.int64).tolist()):
+    for row, time in enumerate(np.frombuffer(group.times.view(), np.int64).tolist()):
         tags = dict(zip(group.tag_keys, group.series[series[row]], strict=True))
         yield records[row], group.measurement, tags, values[row], time
 

@@ -10,9 +10,10 @@ several lines if the whole point is then valid. If it is not, only the first of 
 
 cimport cython
 from libc.stdint cimport INT64_MAX, UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcmp
+from libc.string cimport memchr, memcmp
 
-from iotpool._core.common.memory cimport append, resize
+from iotpool._core.common.buffer cimport put_text
+from iotpool._core.common.memory cimport resize
 
 import re
 from math import isinf
@@ -41,6 +42,7 @@ cpdef enum FieldType:
 
 cdef enum:
     END = -1
+    GUESSES = 3                 # A line may leave out a field or two.
     MAX_STRING_BYTES = 2 << 20  # InfluxDB's own limit is lower.
     SHORT_FLOAT = 200           # So many digits, times ten to a power of two digits, fit a double.
 
@@ -66,7 +68,7 @@ cdef inline bint is_space(int byte) noexcept:
 
 
 cdef bytes unescaped(bytes text, escape):
-    return escape.sub(rb"\1", text) if b"\\" in text else text
+    return escape.sub(rb"\1", text) if memchr(<const char*>text, b"\\", len(text)) else text
 
 
 @cython.final
@@ -244,7 +246,7 @@ cdef class Scanner:
             return False
         while at < end:
             digit = self.byte(at) - 48
-            if total > (UINT64_MAX - digit) // 10:
+            if total >= UINT64_MAX // 10 and total > (UINT64_MAX - digit) // 10:
                 return False
             total = total * 10 + digit
             at += 1
@@ -296,25 +298,49 @@ cdef class Scanner:
 
 
 @cython.final
+cdef class Output:
+    """Bytes that grow at their end, without a call into Python for each addition."""
+
+    cdef bytearray block
+    cdef uint8_t* start
+    cdef Py_ssize_t size, capacity
+
+    def __cinit__(self):
+        self.block, self.capacity = bytearray(), -1
+
+    cdef inline int append(self, const void* data, Py_ssize_t size) except -1:
+        if self.size + size > self.capacity:
+            self.start = resize(self.block, 2 * (self.size + size))
+            self.capacity = 2 * (self.size + size)
+        put_text(self.start + self.size, data, size)
+        self.size += size
+        return 0
+
+    def view(self):
+        return memoryview(self.block)[:self.size]
+
+
+@cython.final
 cdef class Column:
     """The values that one field has in one type, as the buffers of an Arrow string array."""
 
     cdef readonly str name
     cdef readonly FieldType type
-    cdef readonly bytearray rows, offsets, text
+    cdef readonly Output rows, offsets, text
     cdef bytes key
     cdef int32_t last_row, last_start
-    cdef Py_ssize_t next  # The number of the column that followed it last, which most likely will again.
+    cdef Py_ssize_t next  # The number of the column that is likely to follow it.
 
     cdef int add(self, int32_t row, const uint8_t* value, Py_ssize_t size) except -1:
         if row == self.last_row:  # Of a field that is twice on a line, the later value counts.
-            del self.rows[len(self.rows) - 4:], self.offsets[len(self.offsets) - 4:]
-            del self.text[self.last_start:]
-        self.last_row, self.last_start = row, len(self.text)
-        append(self.rows, &row, 4)
-        append(self.text, value, size)
-        cdef int32_t end = len(self.text)
-        return append(self.offsets, &end, 4)
+            self.rows.size -= 4
+            self.offsets.size -= 4
+            self.text.size = self.last_start
+        self.last_row, self.last_start = row, self.text.size
+        self.rows.append(&row, 4)
+        self.text.append(value, size)
+        cdef int32_t end = self.text.size
+        return self.offsets.append(&end, 4)
 
 
 @cython.final
@@ -326,7 +352,7 @@ cdef class Group:
     #: The tag values of each series.
     cdef readonly list series
     #: For each row, as int32: the number of its series, and of its record. As int64: its time.
-    cdef readonly bytearray series_of_rows, records, times
+    cdef readonly Output series_of_rows, records, times
     cdef readonly list columns
     cdef dict column_numbers
     cdef Py_ssize_t first_column
@@ -334,18 +360,18 @@ cdef class Group:
     def __cinit__(self, str measurement, tuple tag_keys):
         self.measurement, self.tag_keys = measurement, tag_keys
         self.series, self.columns, self.column_numbers = [], [], {}
-        self.series_of_rows, self.records, self.times = bytearray(), bytearray(), bytearray()
+        self.series_of_rows, self.records, self.times = Output(), Output(), Output()
 
     cdef int add(self, Scanner scanner, int32_t series, int32_t record) except -1:
-        cdef int32_t row = len(self.records) // 4
+        cdef int32_t row = self.records.size // 4
         cdef Py_ssize_t index
         cdef Py_ssize_t* guess = &self.first_column
         cdef Field* field
         cdef Column column
         cdef bytes text
-        append(self.series_of_rows, &series, 4)
-        append(self.records, &record, 4)
-        append(self.times, &scanner.time, 8)
+        self.series_of_rows.append(&series, 4)
+        self.records.append(&record, 4)
+        self.times.append(&scanner.time, 8)
         for index in range(scanner.field_count):
             field = &scanner.fields[index]
             column = self.column_for(scanner, field, guess)
@@ -362,18 +388,20 @@ cdef class Group:
 
     cdef Column column_for(self, Scanner scanner, Field* field, Py_ssize_t* guess):
         cdef Column column
-        cdef Py_ssize_t size = field.key_end - field.key
-        if guess[0] < len(self.columns):
-            column = self.columns[guess[0]]
+        cdef Py_ssize_t size = field.key_end - field.key, number = guess[0]
+        for _ in range(GUESSES if self.columns else 0):
+            column = self.columns[number]
             if column.type == field.type and len(column.key) == size:
                 if memcmp(<const char*>column.key, scanner.bytes_ + field.key, size) == 0:
                     return column
+            number = column.next
         name = scanner.key(field.key, field.key_end)
         guess[0] = self.column_numbers.setdefault((name, <int>field.type), len(self.columns))
         if guess[0] == len(self.columns):
             column = Column.__new__(Column)
             column.name, column.type, column.key = name, field.type, scanner.text[field.key:field.key_end]
-            column.rows, column.offsets, column.text = bytearray(), bytearray(4), bytearray()
+            column.rows, column.offsets, column.text = Output(), Output(), Output()
+            column.offsets.append(&column.last_start, 4)
             column.last_row = -1
             self.columns.append(column)
         return self.columns[guess[0]]
@@ -386,13 +414,13 @@ def read_columns(bytes text, bint is_last):
     of lines before it); and how many bytes and lines were read.
     """
     cdef Scanner scanner = Scanner(text)
-    cdef bytearray records = bytearray()
+    cdef Output records = Output()
     cdef dict groups = {}, known_series = {}
     cdef Group group
     while scanner.at < scanner.size:
         scanner.scan_line()
         if scanner.ran_out and not is_last:
-            return list(groups.values()), records, scanner.record.start, scanner.record.line
+            return list(groups.values()), records.view(), scanner.record.start, scanner.record.line
         if scanner.record.verdict == POINT and not scanner.has_time:
             scanner.record.verdict = NO_TIME
         if scanner.record.verdict == POINT:
@@ -404,9 +432,9 @@ def read_columns(bytes text, bint is_last):
             if group is None:
                 scanner.record.verdict = REPEATED_TAG
             else:
-                group.add(scanner, series, len(records) // sizeof(Record))
-        append(records, &scanner.record, sizeof(Record))
-    return list(groups.values()), records, scanner.size, scanner.line_count
+                group.add(scanner, series, records.size // sizeof(Record))
+        records.append(&scanner.record, sizeof(Record))
+    return list(groups.values()), records.view(), scanner.size, scanner.line_count
 
 
 cdef tuple new_series(Scanner scanner, dict groups):

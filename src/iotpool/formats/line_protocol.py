@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,23 +93,25 @@ def _lots(file: Input, options: ReadOptions) -> Iterator[Points | OtherLines]:
 
 
 def _points(group: Group, records: Records, lines: Array, first_line: int) -> Points:
-    own = np.frombuffer(group.records, np.int32)
-    series = to_arrow(np.frombuffer(group.series_of_rows, np.int32))
+    own = np.frombuffer(group.records.view(), np.int32)
+    series = to_arrow(np.frombuffer(group.series_of_rows.view(), np.int32))
     tags = zip(group.tag_keys, zip(*group.series, strict=True), strict=True)
     points = Points(
         group.measurement,
         {key: pa.array(values, pa.string()).take(series) for key, values in tags},
-        to_arrow(np.frombuffer(group.times, np.int64)),
+        to_arrow(np.frombuffer(group.times.view(), np.int64)),
         [],
         records[own, 3].astype(np.intp) + first_line,
         lines.take(to_arrow(2 * own)),
     )
     for column in group.columns:
-        rows = np.frombuffer(column.rows, np.int32).astype(np.intp)
+        rows: NDArray[Any] = np.frombuffer(column.rows.view(), np.int32)
         if column.type == FieldType.HUGE:
             points.faults.append(Fault(rows, column.name, "the unsigned integer is too large for INT64"))
             continue
-        text = pa.StringArray.from_buffers(len(rows), pa.py_buffer(column.offsets), pa.py_buffer(column.text))
+        text = pa.StringArray.from_buffers(
+            len(rows), pa.py_buffer(column.offsets.view()), pa.py_buffer(column.text.view())
+        )
         points.fields.append(Values(column.name, rows, text.cast(_ARROW_TYPES[column.type])))
     return points
 

@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median_low
 from typing import Any, BinaryIO, NamedTuple
@@ -101,11 +101,15 @@ class OtherLines:
 
 
 class _Stored(NamedTuple):
-    """Where `Points` or `OtherLines` are in the temporary file."""
+    """Where `Points` or `OtherLines` are in the temporary file.
+
+    The text of the points' lines follows them. Only rejects need it, so it is compressed.
+    """
 
     offset: int
     size: int
-    plain_size: int
+    packed_text_size: int
+    text_size: int
     rows: int
     names: frozenset[str]
 
@@ -186,22 +190,33 @@ class MeasurementSource(Source):
     def pieces(self) -> Iterator[Piece]:
         done = 0
         for stored in [*_in_pieces(self._points), *([each] for each in self._other_lines)]:
-            done += sum(each.size for each in stored)
+            done += sum(each.size + each.packed_text_size for each in stored)
             kind = _PointsPiece if stored[0].rows else _OtherLinesPiece
             yield kind(self, stored, int(done * self._share_of_file))
 
     def load(self, stored: _Stored) -> Any:
         with self._path.open("rb") as spill:
             spill.seek(stored.offset)
-            return pickle.loads(pa.decompress(spill.read(stored.size), stored.plain_size, "lz4_raw"))
+            return pickle.loads(spill.read(stored.size))
+
+    def load_lines(self, stored: _Stored) -> Array:
+        with self._path.open("rb") as spill:
+            spill.seek(stored.offset + stored.size)
+            return pickle.loads(
+                pa.decompress(spill.read(stored.packed_text_size), stored.text_size, "lz4_raw")
+            )
 
 
 def _store(spill: BinaryIO, lot: Points | OtherLines) -> _Stored:
-    plain = pickle.dumps(lot, pickle.HIGHEST_PROTOCOL)
-    offset, size = spill.tell(), spill.write(pa.compress(plain, "lz4_raw"))
+    offset = spill.tell()
     if isinstance(lot, OtherLines):
-        return _Stored(offset, size, len(plain), 0, frozenset())
-    return _Stored(offset, size, len(plain), len(lot.numbers), frozenset(each.name for each in lot.fields))
+        pickle.dump(lot, spill)
+        return _Stored(offset, spill.tell() - offset, 0, 0, 0, frozenset())
+    pickle.dump(replace(lot, lines=None), spill, protocol=5)  # This protocol does not copy the arrays.
+    size, text = spill.tell() - offset, pickle.dumps(lot.lines, protocol=5)
+    packed_size = spill.write(pa.compress(text, "lz4_raw"))
+    names = frozenset(values.name for values in lot.fields)
+    return _Stored(offset, size, packed_size, len(text), len(lot.numbers), names)
 
 
 def _in_pieces(parts: Iterable[_Stored]) -> Iterator[list[_Stored]]:
@@ -210,10 +225,10 @@ def _in_pieces(parts: Iterable[_Stored]) -> Iterator[list[_Stored]]:
     rows = size = 0
     names: frozenset[str] = frozenset()
     for part in parts:
-        rows, size, names = rows + part.rows, size + part.plain_size, names | part.names
+        rows, size, names = rows + part.rows, size + part.size, names | part.names
         if piece and (rows * len(names) > CELLS_PER_PIECE or size > 2 * LOT_BYTES):
             yield piece
-            piece, rows, size, names = [], part.rows, part.plain_size, part.names
+            piece, rows, size, names = [], part.rows, part.size, part.names
         piece.append(part)
     if piece:
         yield piece
@@ -280,7 +295,7 @@ class _PointsPiece(_StoredPiece):
     def lines(self, rows: Rows) -> list[Line]:
         parts = [self._source.load(stored) for stored in self._stored]
         numbers = np.concatenate([part.numbers for part in parts])[rows]
-        texts = pa.concat_arrays([part.lines for part in parts]).take(to_arrow(rows))
+        texts = pa.concat_arrays(list(map(self._source.load_lines, self._stored))).take(to_arrow(rows))
         places = np.searchsorted(np.cumsum([len(part.numbers) for part in parts]), rows, "right")
         return [
             Line(number, parts[place].heading + text)

@@ -22,23 +22,26 @@ class FieldType(IntEnum):
     BOOLEAN = 3
     STRING = 4
 
+class Output:
+    def view(self) -> memoryview: ...
+
 class Column:
     name: str
     type: FieldType
-    rows: bytearray
-    offsets: bytearray
-    text: bytearray
+    rows: Output
+    offsets: Output
+    text: Output
 
 class Group:
     measurement: str
     tag_keys: tuple[str, ...]
     series: list[tuple[str, ...]]
-    series_of_rows: bytearray
-    records: bytearray
-    times: bytearray
+    series_of_rows: Output
+    records: Output
+    times: Output
     columns: list[Column]
 
-def read_columns(text: bytes, is_last: bool) -> tuple[list[Group], bytearray, int, int]: ...
+def read_columns(text: bytes, is_last: bool) -> tuple[list[Group], memoryview, int, int]: ...
 def read_points(
     text: bytes,
 ) -> tuple[
