@@ -162,6 +162,14 @@ def test_a_bad_file_is_tried_again_and_holds_up_no_other(sync, values, write):
     assert (sync("--time-format", "day-first", "--exclude", "gone").status, values()) == (0, [1, 2, 3])
 
 
+def test_a_doubt_about_one_of_many_like_files_holds_up_no_other(sync, values, write):
+    for day in range(10, 20):
+        write(f"time,v\n{day},{day} {'°F' if day == 13 else '°C'}\n", f"{day}.csv")
+    result = sync()
+    assert [Path(failure["file"]).name for failure in result.report["failed"]] == ["13.csv"], result.text
+    assert values() == [day for day in range(10, 20) if day != 13]
+
+
 @pytest.mark.parametrize("name", [None, "bad.csv"])
 def test_later_rejects_are_added_to_earlier_ones(sync, write, tmp_path, name):
     more = ["--rejects", tmp_path / name] if name else []
@@ -170,7 +178,9 @@ def test_later_rejects_are_added_to_earlier_ones(sync, write, tmp_path, name):
     append(path, "3,3\ny,4\n")
     (rejects,) = sync(*more).report["rejects_files"]
     assert [line[-3:] for line in Path(rejects).read_text().splitlines()] == ["e,v", "x,2", "y,4"]
-    assert (sync(*more).status, len(list(tmp_path.iterdir()))) == (0, 2)
+    before = Path(rejects).read_text()
+    assert (sync(*more).status, sync(*more, "--verify").counts) == (0, (2, 2, 2))
+    assert (len(list(tmp_path.iterdir())), Path(rejects).read_text()) == (2, before)
 
 
 def test_the_ledger_belongs_to_one_server_and_target(sync, write, proxy, device):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from iotpool.errors import DataError, Error
+from iotpool.errors import AuthError, DataError, Error
 
 if TYPE_CHECKING:
     from iotpool.session_pool import SessionPool
@@ -119,7 +119,12 @@ class Server:
 
                 click.echo(f"Starting IoTDB in {self.local} ...", err=True)
                 addresses = [stack.enter_context(LocalServer(self.local)).url]
-            yield stack.enter_context(SessionPool(addresses, **options))
+            try:
+                pool = stack.enter_context(SessionPool(addresses, **options))
+            except AuthError as error:
+                error.add_note("Check --username and --password, or the login in the URL.")
+                raise
+            yield pool
 
 
 _OPTIONS = [

@@ -11,7 +11,7 @@ from iotpool.formats.detect import open_sources
 from iotpool.formats.input import Input
 from iotpool.formats.source import ReadOptions, Source
 from iotpool.importer.inputs import Unpacker
-from iotpool.importer.joining import Joined, join, original_of, parts_of
+from iotpool.importer.joining import Joined, join, parts_of
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Reading
 from iotpool.importer.report import FailedFile
@@ -94,7 +94,10 @@ class Folder:
             surveys[0].lines.skipped += joined.left_out()
             self._surveys += surveys
             self._advance(joined.size - joined.parts[0].size)
-            return
+        else:
+            self._split(joined)
+
+    def _split(self, joined: Joined) -> None:
         step = math.ceil(len(joined.parts) / _SPLIT)
         for start in range(0, len(joined.parts), step):
             self._add_all(joined.parts[start : start + step])
@@ -113,10 +116,7 @@ class Folder:
 
     def _fail(self, file: Input, error: DataError) -> None:
         self._errors.append(error)
-        named, _ = original_of(file, vars(error).get("line") or 1)
-        for part in parts_of(file):
-            reason = str(error) if part is named else f"{part.name}: the same as for {named.name}"
-            self.failed.append(FailedFile(part.path, reason))
+        self.failed.append(FailedFile(file.path, str(error)))
 
     def _raise_first_error(self) -> None:
         if len(self._errors) > 1:
@@ -141,8 +141,13 @@ class Folder:
                 its = [survey for survey in self._surveys if survey.source.input is culprit]
                 if not its or (any(survey.rows for survey in its) and not self._options.incremental):
                     raise
-                self._surveys = [survey for survey in self._surveys if survey not in its]
-                self._fail(its[0].source.input, error)
+                place, file = self._surveys.index(its[0]), its[0].source.input
+                self._surveys, later = self._surveys[:place], self._surveys[place + len(its) :]
+                if isinstance(file, Joined):
+                    self._split(file)
+                else:
+                    self._fail(file, error)
+                self._surveys += later
 
     def is_delimited_text(self) -> bool:
         return all(isinstance(survey.source, DelimitedSource) for survey in self._surveys)

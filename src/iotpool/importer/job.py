@@ -85,6 +85,8 @@ class Import:
         addresses = server_name or ",".join(sorted(map(str, settings.addresses)))
         server = f"{addresses}/{settings.database or ''}"
         facts = _server_facts(client, options)
+        if options.verify:  # Even with --only-new it compares all files.
+            return Run(self._files, options, self._observer).run(facts, client)
         if options.incremental:
             return self._keep_in_step(client, facts, server, stop)
         state = ResumeState(self._files, options, f"{server} {settings.zone_id} {settings.time_unit}")

@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from iotpool.data.batch import Batch
@@ -158,13 +157,10 @@ class Ledger:
         if conventions:
             self._new_conventions[header] = conventions
         for batch in batches:
-            filled = (
-                name
-                for name, cells in zip(batch.names, batch.columns, strict=True)
-                if cells.null_count < len(cells)
-            )
-            for name in islice(filled, 1):
-                self._new_series[batch.devices.table or batch.device_keys()[0]] = name
+            for name, cells in zip(batch.names, batch.columns, strict=True):
+                if batch.rows and cells.null_count < len(cells):
+                    self._new_series[batch.devices.table or batch.device_keys()[0]] = name
+                    break
 
     def note_no_rows(self, file: Input) -> None:
         """A file that has no rows yet will be read from its start, since its header may be incomplete."""

@@ -98,8 +98,6 @@ class Options:
             given.setdefault("whole_numbers", "DOUBLE")
         if whole_numbers := given.get("whole_numbers"):
             given["whole_numbers"] = parse_type(whole_numbers, "--whole-numbers").name
-        if given.get("verify"):  # Added to the command that stored the files, it compares all of them.
-            given["only_new"] = False
         return cls(**given)
 
     def __post_init__(self) -> None:

@@ -40,13 +40,15 @@ class Rejects:
         self.first: list[Reject] = []
         self._options = options
         self._names_inputs = len(files) > 1 or options.incremental
-        self._only_counts = options.rejects is None and (options.dry_run or options.verify)
+        self._only_counts = options.verify or (
+            options.dry_run and (options.incremental or not options.rejects)
+        )
         self._files: dict[str, BinaryIO] = {}
         self._cursor = PieceCursor()
         wanted = options.rejects
         if wanted is not None and not wanted.parent.is_dir():
             raise DataError(f"--rejects {wanted}: there is no folder {wanted.parent}")
-        replaces = wanted is not None and wanted.is_file() and not options.incremental
+        replaces = wanted is not None and wanted.is_file() and not (options.incremental or options.verify)
         if wanted and replaces and any(file.path.exists() and wanted.samefile(file.path) for file in files):
             raise DataError(f"--rejects {wanted} would overwrite a file that is being imported")
 

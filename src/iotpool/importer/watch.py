@@ -102,9 +102,8 @@ class Watcher:
             for file in selection.unfinished_lines:
                 if file.path not in self._waiting:
                     self._observer.say(f"{file.name}: {UNFINISHED_LINE}")
-            self._waiting = {
-                file.path for file in selection.unfinished_lines
-            } | self._waiting & self._stamps.keys()
+                    self._waiting.add(file.path)
+            self._waiting &= self._stamps.keys()
             if selection.new:
                 self._next_in_pace = max(self._next_in_pace, time.monotonic()) + PACE_SECONDS
             suspects = [file for file in selection.new if file.path in self._bad]
