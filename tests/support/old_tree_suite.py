@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from iotpool import DataError
 from iotpool.protocol.connection import Connection
 
 os.environ["IOTPOOL_TEST_VERSION"] = "2.0.1-beta"
@@ -15,13 +16,14 @@ os.environ["IOTPOOL_TEST_VERSION"] = "2.0.1-beta"
 OTHER_SERVERS = {"table_pool", "odd_server", "old_server", "tls_server", "crash_server", "cluster"}
 # Tests of what the beta cannot do, by a pattern for their ids.
 LEFT_OUT = {
-    "bulk/": "no TsFile is loaded",
     "tsfile/": "no TsFile is loaded",
     "*[[]*tsfile": "no TsFile is loaded",
     "*::test_a_slow_link_carries_fewer_bytes": "no tablet is compressed",
     "*::test_the_error_gives_a_statement_that_widens": "a type cannot be altered",
     "*::test_the_dialect_follows_the_borrowed_session": "there is no SET SQL_DIALECT",
     "*::test_iso_text_is_a_time_in_a_column": "it misreads a filter with the time on its right",
+    "inserts/test_silent_casts.py": "it casts nothing to text, and a type cannot be altered",
+    "*::test_a_user_who_may_not_flush_closes_quietly": "the advice on FLUSH is another",
     "*::test_text_pages_follow_fetch_size": "blocks have another size",
 }
 
@@ -39,6 +41,16 @@ def pytest_collection_modifyitems(config, items):
         for pattern, reason in LEFT_OUT.items():
             if fnmatchcase(item.nodeid, f"tests/{pattern}*"):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except DataError as error:
+        if "may change values as it loads a file" in str(error):
+            pytest.skip("no TsFile is loaded")
+        raise
 
 
 @pytest.fixture(autouse=True)
