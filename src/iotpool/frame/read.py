@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from iotpool.client import Client
@@ -67,9 +67,8 @@ def read_frame(
     if into == "pandas":
         frame = to_pandas(table)
         for name, column in mixed.items():
-            frame[name] = import_module("pandas").Series(
-                [value for chunk in column for value in chunk.to_pylist()], dtype=object
-            )
+            values = (value for chunk in column for value in chunk.to_pylist())
+            frame[name] = np.fromiter(values, object, len(frame))
         return frame
     if mixed:
         log.warning("%s came as text, since no one type holds the values of all devices", _some(mixed))

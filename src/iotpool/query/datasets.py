@@ -220,7 +220,7 @@ class TreeDataset(Dataset):
         schema, path = self.schema(executor), devices[0][0]
         with self._select(executor, map(backquote, self.fields), devices, times, by_device) as result:
             positions = _positions(result, len(self.fields))
-            for batch in result.batches():
+            for batch in self._named_errors(result.batches(), path):
                 columns = [batch.column(0), batch.column(1) if by_device else pa.repeat(path, len(batch))]
                 for position, kind in zip(positions, schema.types[2:], strict=True):
                     columns.append(pa.nulls(len(batch), kind) if position is None else batch.column(position))
@@ -239,6 +239,15 @@ class TreeDataset(Dataset):
     def span(self, executor: Executor, devices: Sequence[Device] | None, times: TimeRange) -> TimeRange:
         rows = self._aggregate(executor, ["min_time", "max_time"], devices, times)
         return TimeRange.around(tick for _, ticks in rows for tick in ticks)
+
+    def _named_errors(self, batches: Iterator[Any], path: str | None) -> Iterator[Any]:
+        """An unreadable value is reported under its field's name, instead of its column's number."""
+        try:
+            yield from batches
+        except DataError as error:
+            error.column = list(self.fields)[int(str(error.column).removeprefix("c"))]
+            error.add_note(f"The value is in {path}, or in a device after it.")
+            raise
 
     def _aggregate(
         self, executor: Executor, functions: list[str], devices: Sequence[Device] | None, times: TimeRange
