@@ -90,3 +90,8 @@ class WriteError(Error):
 def missing_extra(extra: str, purpose: str) -> ImportError:
     """The error for an optional dependency that is not installed."""
     return ImportError(f"{purpose} needs the {extra!r} extra: pip install 'iotpool[{extra}]'")
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, for a message."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

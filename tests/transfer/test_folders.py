@@ -81,7 +81,7 @@ def test_a_table_is_named_in_any_of_the_usual_ways(run, databases, tmp_path):
     before, database = table_snapshot(pool, "pumps"), ("--database", pool.name)
     spellings = [(pool.name,), (f"{pool.name}.Pumps",), ("pumps", *database), (pool.name, *database)]
     for number, words in enumerate(spellings):
-        assert "1 points" in run("export", *words, "--output", tmp_path / str(number)).stdout
+        assert "(1 point)" in run("export", *words, "--output", tmp_path / str(number)).stdout
     pool.execute(f"drop database {pool.name}")
     assert json.loads(run("import", tmp_path / "0", "--json").stdout)["points"] == 1
     assert table_snapshot(pool, "pumps") == before

@@ -11,6 +11,7 @@ import click
 
 from iotpool.cli.connection import Server, server_options
 from iotpool.cli.query_output import print_table, write_csv, write_json_lines, write_parquet
+from iotpool.errors import counted
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
@@ -79,7 +80,7 @@ def command(
             rows = write_json_lines(result, file)
         else:
             rows = write_parquet(result, file)
-    click.echo(f"{rows:,} row{'' if rows == 1 else 's'}" + (f" saved in {path}" if path else ""), err=True)
+    click.echo(counted(rows, "row") + (f" saved in {path}" if path else ""), err=True)
 
 
 @contextmanager

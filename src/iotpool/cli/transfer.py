@@ -15,7 +15,7 @@ from click.core import ParameterSource
 from iotpool.cli.connection import Server, printable, server_options
 from iotpool.cli.import_options import columns_option
 from iotpool.data.time import TimeConverter
-from iotpool.errors import DataError
+from iotpool.errors import DataError, counted
 from iotpool.query.datasets import TimeRange
 from iotpool.schema.catalog import list_tables
 from iotpool.transfer import folder as exports
@@ -218,21 +218,16 @@ class _Terminal(Observer):
     def finish(self, verb: str, summary: Summary, place: str = "") -> None:
         self._end_bar()
         seconds = monotonic() - self._started
-        click.echo(
-            printable(
-                f"{verb} {summary.rows:,} rows ({summary.points:,} points){place} in {seconds:.1f} s,"
-                f" and checked the counts of {summary.series:,} series."
-            ),
-            err=self._as_json,
+        moved = f"{counted(summary.rows, 'row')} ({counted(summary.points, 'point')})"
+        text = (
+            f"{verb} {moved}{place} in {seconds:.1f} s, and checked the counts of {summary.series:,} series."
         )
+        click.echo(printable(text), err=self._as_json)
         if not summary.durable:
             self.note("They are not known to be on disk, because this user may not FLUSH the server.")
-        if self._as_json:
-            click.echo(
-                json.dumps(
-                    asdict(summary) | {"rejected": 0, "seconds": round(seconds, 3), "rejects_files": []}
-                )
-            )
+        if self._as_json:  # with the keys that any other import has
+            others = {"rejected": 0, "rejects_files": [], "seconds": round(seconds, 3)}
+            click.echo(json.dumps(asdict(summary) | others))
 
     def _end_bar(self) -> None:
         self._open_bar.close()

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -24,6 +23,7 @@ from iotpool.cluster.executor import Executor
 from iotpool.data.time import PER_SECOND
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
+from iotpool.files import checksum, publish
 from iotpool.query.arrow import in_chunks
 from iotpool.query.datasets import Dataset, TableDataset, TimeRange, TreeDataset
 from iotpool.query.parallel import in_parallel
@@ -130,7 +130,7 @@ class _Writer:
         for stale in subfolder.glob(f"*-slice{number}.parquet") if self._is_resumed else ():
             stale.unlink()
         start = _time_in_name(counts.times.first, self._source.catalog.precision)
-        path = _publish(draft, f"{start}-slice{number}.parquet")
+        path = publish(draft, f"{start}-slice{number}.parquet")
         entry = {
             "path": f"{subfolder.name}/{path.name}",
             "dataset": part.dataset,
@@ -159,7 +159,7 @@ class _Writer:
         }
         draft = self._folder / f".{MANIFEST}.draft"
         draft.write_text(json.dumps(manifest, indent=1, ensure_ascii=False), "utf-8")
-        _publish(draft, MANIFEST)
+        publish(draft, MANIFEST)
         return summary
 
 
@@ -267,22 +267,6 @@ def _parquet_writer(file: BinaryIO, schema: Any) -> Any:
     )
 
 
-def _publish(draft: Path, name: str) -> Path:
-    """Gives a file its name once it is on the disk."""
-    _sync(draft)
-    path = draft.replace(draft.with_name(name))
-    _sync(path.parent)
-    return path
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _subfolder_names(datasets: list[Dataset]) -> list[str]:
     """A table's name, as far as any file system takes it. Readers skip a name that starts with ``_``."""
     names: dict[str, None] = {}
@@ -315,11 +299,8 @@ def _require_same(earlier: dict[str, Any], request: dict[str, Any], folder: Path
 
 
 def _checksum(path: Path) -> int:
-    checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+        return checksum(file, 0, path.stat().st_size)
 
 
 def _size(path: Path) -> int | None:

@@ -177,7 +177,7 @@ class ServerSource:
         devices = retry(lambda: sum(count for (count,) in query(self._executor, sql, resend=True)))
         if devices > with_rows:
             self.catalog.left_out.append(
-                f"{devices - with_rows:,} devices of {table.name} are left out, since they have no rows."
+                f"Devices without rows are left out: {devices - with_rows:,} of the table {table.name}."
             )
 
     def _find_unrounded(self) -> None:

@@ -1,8 +1,6 @@
 """Restores and copies: stores the schema and the rows of a source on a server, and compares the counts."""
 
-import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ import pyarrow as pa
 from iotpool.client import Client
 from iotpool.cluster.executor import Executor
 from iotpool.errors import AuthError, DataError
+from iotpool.files import state_path
 from iotpool.load import Load
 from iotpool.query.datasets import Dataset, TimeRange
 from iotpool.query.parallel import in_parallel
@@ -78,15 +77,14 @@ def _journal(
         options.target,
         options.tags,
     ]
-    name = f"transfer-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.jsonl"
-    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "iotpool")
+    path = state_path("transfer", json.dumps(identity), ".jsonl")
     with ExitStack() as stack:
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            journal = Journal(folder / name)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            journal = Journal(path)
         except OSError as error:  # A service may have no home folder.
             observer.note(f"This cannot be resumed ({error}). Set XDG_STATE_HOME to a writable folder.")
-            journal = Journal(Path(stack.enter_context(TemporaryDirectory()), name))
+            journal = Journal(Path(stack.enter_context(TemporaryDirectory()), path.name))
         stack.callback(journal.close)
         plan = journal.plan() if options.resume else None
         if options.resume and plan is None:
