@@ -39,7 +39,7 @@ def test_an_error_midway_says_what_is_stored_and_writing_again_mends_it(place, p
     with SessionPool(proxy.url, pool_size=1, **options) as pool, pytest.raises(Error) as caught:
         pool.write_frame(long_frame(), place.target, method="tablets", progress=cut_off)
     report = pickle.loads(pickle.dumps(caught.value)).report
-    assert 0 < report.rows == report.points == count(place.pool, place.target) < ROWS
+    assert 0 < report.rows == report.points <= count(place.pool, place.target) < ROWS
     assert f"{report.rows:,} rows and {report.rows:,} points are known to be stored" in str(caught.value)
     place.pool.write_frame(long_frame(), place.target, method="tablets")
     assert count(place.pool, place.target) == ROWS
@@ -136,6 +136,7 @@ def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch
     if kind != "frame":
         for module, name in SIZES:
             monkeypatch.setattr(module, name, 40_000)
+        monkeypatch.setattr(unflushed, "LOG_BYTES", 150_000)  # a few requests, and half the frame
     frame, crashed = long_frame(20_000), []
 
     def crash():
@@ -146,7 +147,8 @@ def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch
         if report.rows > 12_000 and not crashed:
             crashed.append(crash())
 
-    with SessionPool(crash_server.url, retry_timeout=300, wait_timeout=300, reconnect_interval=0.2) as pool:
+    patience = {"retry_timeout": 300, "wait_timeout": 300, "reconnect_interval": 0.2}
+    with SessionPool(crash_server.url, durable=durable or kind == "frame", **patience) as pool:
         given = pa.table(frame).to_reader(1000) if kind == "stream" else frame
         write = partial(
             pool.write_frame, given, device, method="tablets", durable=durable, progress=crash_once

@@ -194,8 +194,8 @@ class Load:
         if self._write.exposed:
             if self._replay is None:
                 raise OutcomeUnknown(
-                    "all rows were acknowledged, but the server went down meanwhile, and a stream cannot be"
-                    " read twice; durable=True guards against this"
+                    "the server restarted during the write and may have lost rows, which cannot be read a"
+                    " second time; a pool with durable=True, whose user may FLUSH, is safe from this"
                 )
             prepare = self._client.prepare
             self._write.send_all_again(prepare(again()).batches for again in self._replay)
