@@ -147,8 +147,8 @@ def test_a_crash_midway_loses_no_row_unnoticed(crash_server, device, monkeypatch
         if report.rows > 12_000 and not crashed:
             crashed.append(crash())
 
-    patience = {"retry_timeout": 300, "wait_timeout": 300, "reconnect_interval": 0.2}
-    with SessionPool(crash_server.url, durable=durable or kind == "frame", **patience) as pool:
+    options = {"pool_size": 1, "retry_timeout": 300, "wait_timeout": 300, "reconnect_interval": 0.2}
+    with SessionPool(crash_server.url, durable=durable or kind == "frame", **options) as pool:
         given = pa.table(frame).to_reader(1000) if kind == "stream" else frame
         write = partial(
             pool.write_frame, given, device, method="tablets", durable=durable, progress=crash_once
