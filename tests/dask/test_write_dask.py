@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import cloudpickle
 import dask
@@ -14,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from iotpool import DataError, PoolClosed, RowRecord, SessionPool
+from iotpool import DataError, PoolClosed, RowRecord, SessionPool, WriteError
 from iotpool.dask import SharedPool, write_dask
 from iotpool.dask import shared as shared_module
 from tests.support.mock_server import wait_for
@@ -180,6 +181,14 @@ def test_the_password_is_in_no_task_and_leaves_the_workers_at_the_end(workers, i
 def test_the_scheduler_of_local_processes_gets_the_password_too(tree_pool, device):
     with dask.config.set(scheduler="processes", num_workers=1):
         assert write_dask(dd.from_pandas(fleet(10)), tree_pool, device, tags="pump").points == 10
+
+
+def test_what_a_workers_pool_reports_as_it_closes_reaches_the_caller(workers):
+    def open_pool():
+        return Mock(close=Mock(side_effect=WriteError("rows were lost")))
+
+    with pytest.raises(WriteError, match="rows were lost"), SharedPool(open_pool) as shared:
+        workers.submit(lambda: shared.get() and None).result()
 
 
 def test_what_cannot_travel_is_refused(iotdb_server):

@@ -94,11 +94,11 @@ def test_a_user_who_may_only_write_succeeds_but_cannot_be_promised_durability(pl
 
 
 def test_the_schema_of_a_fleet_costs_one_query(place, caplog):
-    frame = pd.DataFrame({"time": 1, "unit": np.arange(200), "v": 1})
+    frame = pd.DataFrame({"time": int(time.time() * 1000), "unit": np.arange(200), "v": 1})
     place.pool.write_frame(frame, place.target, tags="unit")
     with place.other_pool() as pool, caplog.at_level(logging.DEBUG, "iotpool"):
         pool.write_frame(frame, place.target, tags="unit")
-    assert sum("executeStatement" in record.message for record in caplog.records) == 1
+        assert sum("executeStatement" in record.message for record in caplog.records) == 1
 
 
 @pytest.mark.parametrize("kind", ["frame", "stream"])

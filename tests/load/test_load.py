@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from iotpool import DataError, Tablet
+from iotpool import DataError, PartialWrite, Tablet
 from iotpool.data.batch import Column
 from iotpool.data.origin import Origin
 from iotpool.data.pivot import pivot
@@ -210,7 +210,7 @@ def test_attributes_that_no_field_can_carry_are_refused(place):
 
 
 @pytest.mark.parametrize("method", ["tablets", "auto"])
-def test_a_series_that_a_rival_makes_meanwhile_changes_no_value(place, monkeypatch, method):
+def test_a_series_that_a_rival_makes_meanwhile_changes_no_value_untold(place, monkeypatch, method):
     load = Feed(place, method=method)
     send = load._write.send
 
@@ -220,6 +220,10 @@ def test_a_series_that_a_rival_makes_meanwhile_changes_no_value(place, monkeypat
         send(prepared)
 
     monkeypatch.setattr(load._write, "send", after_a_rival)
+    if method == "tablets":  # The server casts an insert, but refuses a file.
+        with pytest.raises(PartialWrite, match="STRING, so the server may have cast"), load:
+            load.feed("a", np.arange(1000), v=np.arange(1000))
+        return
     with load:
         load.feed("a", np.arange(200_000), v=np.arange(200_000))
     assert (load.report.rows, load.report.points, len(load.rejects)) == (0, 0, 200_000)

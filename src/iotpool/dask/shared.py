@@ -13,7 +13,7 @@ import dask
 import distributed
 
 from iotpool.cluster.settings import Settings
-from iotpool.errors import PoolClosed
+from iotpool.errors import Error, PoolClosed
 from iotpool.session_pool import SessionPool
 
 _INITIALIZER = "multiprocessing.initializer"
@@ -59,12 +59,15 @@ class SharedPool:
     def close(self) -> None:
         if self._lends_own:
             _pools[self._token] = None
-        _close(self._token)
-        with (
-            _handovers.pop(self._token, ExitStack()),
-            suppress(ValueError, OSError),
-        ):  # There may be no cluster.
-            distributed.default_client().run(_close, self._token, on_error="ignore")
+        outcomes = {}
+        with _handovers.pop(self._token, ExitStack()):
+            with suppress(ValueError, OSError):  # There is no cluster, or no longer one.
+                outcomes = distributed.default_client().run(_close, self._token, on_error="return")
+            _close(self._token)
+        # Closing takes a worker's last checkpoint, so its error may be about rows. A dead worker has none.
+        for outcome in outcomes.values():
+            if isinstance(outcome, Error):
+                raise outcome
 
     def __enter__(self) -> Self:
         return self

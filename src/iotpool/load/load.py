@@ -147,6 +147,7 @@ class Load:
             self._write.plan(prepared.batches)
             self._on_done(prepared.batches, [])
         else:
+            prepared.is_distinct = not self.has_twins
             self._write.send(prepared)
 
     def checkpoint(self) -> bool:
