@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from iotpool import DataError, PartialWrite, Tablet
+from iotpool import DataError, Error, Tablet
 from iotpool.data.batch import Column
 from iotpool.data.origin import Origin
 from iotpool.data.pivot import pivot
@@ -211,7 +211,8 @@ def test_attributes_that_no_field_can_carry_are_refused(place):
 
 @pytest.mark.parametrize("method", ["tablets", "auto"])
 def test_a_series_that_a_rival_makes_meanwhile_changes_no_value_untold(place, monkeypatch, method):
-    load = Feed(place, method=method)
+    pool = place.other_pool()
+    load = Feed(place, pool, method=method)
     send = load._write.send
 
     def after_a_rival(prepared):
@@ -221,10 +222,10 @@ def test_a_series_that_a_rival_makes_meanwhile_changes_no_value_untold(place, mo
 
     monkeypatch.setattr(load._write, "send", after_a_rival)
     if method == "tablets":  # The server casts an insert, but refuses a file.
-        with pytest.raises(PartialWrite, match="STRING, so the server may have cast"), load:
+        with pytest.raises(Error, match="STRING, so the server may have cast"), pool, load:
             load.feed("a", np.arange(1000), v=np.arange(1000))
         return
-    with load:
+    with pool, load:
         load.feed("a", np.arange(200_000), v=np.arange(200_000))
     assert (load.report.rows, load.report.points, len(load.rejects)) == (0, 0, 200_000)
     assert not stored_cells(place)
