@@ -3,10 +3,13 @@
 
 pyarrow knows no line numbers, no spaces before a quote and no IoTDB escapes, and one unclosed quote
 makes it swallow the lines that follow. Text with none of these goes to it directly (`is_plain`).
+Words of eight bytes are read as little-endian, as in `parse_number`.
 """
 
-from libc.stdint cimport int32_t, uint8_t
+from libc.stdint cimport int32_t, uint8_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy
+
+from iotpool._core.common.bits cimport leading_zeros
 
 import numpy as np
 
@@ -22,6 +25,9 @@ cdef enum:
     RECORD_FIELDS = 5  # verdict, start, end, line, cells
     # A power cut leaves a run of NULs where the end of a file was not yet written. Fewer could be text.
     MIN_NULS = 4
+    SHORT_CELL = 32
+
+cdef uint64_t ONES = 0x0101010101010101ULL
 
 cdef struct Scanner:
     const uint8_t* at
@@ -43,6 +49,26 @@ cdef inline bint is_padding(uint8_t byte, uint8_t separator) noexcept nogil:
 
 cdef inline bint ends_cell(Scanner* s, const uint8_t* at) noexcept nogil:
     return at == s.end or at[0] == s.separator or is_break(at[0])
+
+
+cdef inline uint64_t bytes_equal(uint64_t word, uint8_t byte) noexcept nogil:
+    """The high bit of the first byte of a word that equals this one, and perhaps of later ones."""
+    word ^= ONES * byte
+    return (word - ONES) & ~word & (ONES << 7)
+
+
+cdef inline const uint8_t* bare_cell_end(Scanner* s, const uint8_t* at) noexcept nogil:
+    """Looks at eight bytes at a time, since no branch predicts how long a number is."""
+    cdef uint64_t word = 0, found
+    while s.end - at >= 8:
+        memcpy(&word, at, 8)
+        found = bytes_equal(word, s.separator) | bytes_equal(word, b"\n") | bytes_equal(word, b"\r")
+        if found:
+            return at + ((63 - leading_zeros(found & -found)) >> 3)
+        at += 8
+    while not ends_cell(s, at):
+        at += 1
+    return at
 
 
 cdef inline const uint8_t* skip_padding(Scanner* s, const uint8_t* at) noexcept nogil:
@@ -74,7 +100,10 @@ cdef inline void put(Scanner* s, uint8_t byte) noexcept nogil:
 
 
 cdef inline void copy(Scanner* s, const uint8_t* start, const uint8_t* stop) noexcept nogil:
-    memcpy(s.out, start, stop - start)
+    if stop - start <= SHORT_CELL <= s.end - start:
+        memcpy(s.out, start, SHORT_CELL)  # A fixed size needs no call. The surplus is overwritten.
+    else:
+        memcpy(s.out, start, stop - start)
     s.out += stop - start
 
 
@@ -130,9 +159,7 @@ cdef inline bint standard_cell(Scanner* s) noexcept nogil:
         s.at = skip_padding(s, stop)
         s.filled = stop - start > 2
     else:
-        while not ends_cell(s, stop):
-            stop += 1
-        s.at = stop
+        s.at = stop = bare_cell_end(s, start)
         while stop > start and is_padding((stop - 1)[0], s.separator):
             stop -= 1
         s.filled = stop > start
@@ -254,7 +281,9 @@ def is_plain(const uint8_t[::1] text, uint8_t separator, bint iotdb):
     return True
 
 
-cdef inline void put_record(int32_t* out, Verdict verdict, int start, int end, int line, int cells) noexcept nogil:
+cdef inline void put_record(
+    int32_t* out, Verdict verdict, int start, int end, int line, int cells
+) noexcept nogil:
     out[0], out[1], out[2], out[3], out[4] = verdict, start, end, line, cells
 
 
@@ -285,7 +314,7 @@ def normalize(
     cdef Py_ssize_t most = count_breaks(first, first + size) + 1 + has_nuls * (size // (MIN_NULS + 1))
     records = np.empty((most, RECORD_FIELDS), np.int32)
     # A cell grows by at most its own quotes, doubled, and a pair around it.
-    strict = np.empty(3 * size + 8 + optional * len(records), np.uint8)
+    strict = np.empty(3 * size + SHORT_CELL + 8 + optional * len(records), np.uint8)
     quoted = np.zeros((2, width + 1), np.int32)
     cdef uint8_t[::1] strict_view = strict
     cdef int32_t[:, ::1] record = records

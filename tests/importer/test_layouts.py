@@ -198,8 +198,11 @@ def test_an_unreadable_file_is_refused_with_the_cause(read, content, message):
         read(content)
 
 
-def test_a_header_alone_is_no_error(read):
-    outcome = read("time,v\n")
+@pytest.mark.parametrize(
+    "content", ["time,v\n", "Log\ntime;v\nms;°C\n", "TOA5,x\nTIMESTAMP,v\nTS,Volts\n,Avg\n"]
+)
+def test_a_header_alone_is_no_error(read, content):
+    outcome = read(content)
     assert (outcome.points, outcome.description.endswith("no rows")) == ({}, True)
 
 

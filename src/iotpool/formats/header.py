@@ -21,7 +21,9 @@ NO_HEADER = (
 _CLOCK = re.compile(r"\d\d?:\d\d")
 _TIME = re.compile(r"(\w+,? )?\w{1,9}([-/. ])\w{1,9},?\2\d{2,4}($|[T_, ]+\d)|\d\d?:\d\d|\d{8}T\d")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$")
-_UNIT = re.compile(r"[\[(].*[\])]$|°|%$|deg ?[CF]?$|\w{1,3}/\w{1,3}$|(m?s|sec|k?W|m?[AV]|m?bar|[hk]?Pa|Hz)$")
+_UNIT = re.compile(
+    r"[\[(].*[\])]$|°|%$|[dD]eg ?[CF]?$|\w{1,3}/\w{1,3}$|(m?s|sec|TS|k?W|m?[AV]|m?bar|[hk]?Pa|Hz)$"
+)
 _NO_UNITS = {*MISSING_WORDS, "1"} - {"-"}
 _MAX_UNIT_ROWS = 3
 _LINE_WRAP = re.compile(r"\s*[\t\r\n]\s*")
@@ -240,7 +242,11 @@ class _Sample:
         if self._has_row_names(names, examples):
             names.insert(0, "")
         body = place + 1
-        while examples and body <= place + _MAX_UNIT_ROWS and self._is_units(body, examples):
+        while (
+            body <= place + _MAX_UNIT_ROWS
+            and body < len(self._rows)
+            and self._is_units(body, place, examples)
+        ):
             body += 1
         return self._header(names, range(place, place + 1), body)
 
@@ -309,11 +315,13 @@ class _Sample:
         shifted, in_place = (time_name_rank([*names, ""][place]) for place in (anchor - 1, anchor))
         return shifted > in_place or (shifted == in_place and self._first_is_quoted)
 
-    def _is_units(self, place: int, examples: list[Row]) -> bool:
+    def _is_units(self, place: int, header: int, examples: list[Row]) -> bool:
         """Whether a row has no value of its own, and words above a column of numbers."""
         row, anchor = self._rows[place], self._anchor
         if self._is_data[place] or any(_shape(cell) and cell != "1" for cell in row):
             return False
+        if not examples:  # A logger's new file has its units before it has a row.
+            return any(map(_UNIT.match, self._rows[header + 1])) and not re.search(r"\d\d", "".join(row))
         words = [index for index, cell in enumerate(row) if cell and cell.lower() not in _NO_UNITS]
         if words == [anchor]:
             return _UNIT.match(row[anchor]) is not None or time_name_rank(row[anchor]) > 1

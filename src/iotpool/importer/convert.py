@@ -1,7 +1,7 @@
 """The second reading: a scan becomes batches in the types of the plan, and faults for what does not fit."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from iotpool.errors import DataError
 from iotpool.formats.arrays import Array, Rows, present, to_arrow, without
 from iotpool.formats.cells import Cells, Notation, Values
 from iotpool.formats.source import Fault
-from iotpool.formats.times import Ticks, TimeCells
+from iotpool.formats.times import Refusals, TimeCells
 from iotpool.importer.column_types import NUMBER_TYPES
 from iotpool.importer.plan import ColumnPlan, FilePlan, Plan
 from iotpool.importer.scan import Scan
@@ -39,6 +39,8 @@ _WHY_REFUSED = {
     DataType.TIMESTAMP: "is not a time that the zone has exactly once and the server can hold",
     DataType.BLOB: "is not hexadecimal",
 }
+
+Numbers = NDArray[np.int32]
 
 
 @dataclass
@@ -84,175 +86,175 @@ class Converter:
 
 
 class _Conversion:
-    """The conversion of one scan. Throughout, ``rows`` are places in the scan, and rise."""
+    """The conversion of one scan. Throughout, ``rows`` are places in the scan, and rise.
+
+    ``example`` is a device that has the same series as those of the rows, if labels choose their devices.
+    """
 
     def __init__(self, converter: Converter, scan: Scan, place: Place) -> None:
         self._plan, self._file, self._first_alike = converter.plan, converter.file, converter.first_alike
         self._scan, self._place = scan, place
+        self._all_rows = np.arange(len(scan.rows))
         self._result = Converted(np.zeros(scan.size, np.int32), faults=list(scan.faults))
 
     def run(self, piece: int) -> Converted:
-        scan, routes = self._scan, self._file.routes
+        scan, pivot_columns = self._scan, self._file.roles.pivot
         self._ticks, refusals = self._file.time.ticks(scan.times, piece)
-        targets: dict[str | None, int] = {None: 0}
-        group = np.zeros(len(scan.rows), np.int32)
-        if routes and scan.key_of_row is not None:
-            targets.clear()
-            of_key = np.full(len(scan.keys), -1, np.int32)
-            for number, (target, reason) in enumerate(map(routes.__getitem__, scan.keys)):
-                if target is None:
-                    refusals.append((np.flatnonzero(scan.key_of_row == number), reason or ""))
-                else:
-                    of_key[number] = targets.setdefault(self._first_alike[target], len(targets))
-            group = of_key[scan.key_of_row]
+        examples, group_of_row = self._group_devices(refusals)
         if scan.name_of_row is not None:
             nameless = np.array([not name for name in scan.names])[scan.name_of_row]
-            refusals.append(
-                (np.flatnonzero(nameless), f"column {self._file.roles.pivot[0]!r}: the name is missing")
-            )
+            refusals.append((np.flatnonzero(nameless), f"column {pivot_columns[0]!r}: the name is missing"))
         for rows, reason in refusals:
             self._reject(rows, None, reason)
-            group[rows] = -1
-        for target, number in targets.items():
-            if len(rows := np.flatnonzero(group == number)):
-                (self._add_pivoted if self._file.roles.pivot else self._add_columns)(rows, target)
+            group_of_row[rows] = -1
+        add = self._add_pivoted if pivot_columns else self._add_columns
+        for number, example in enumerate(examples):
+            if len(rows := np.flatnonzero(group_of_row == number)):
+                add(self._all_rows if len(rows) == len(scan.rows) else rows, example)
         return self._result
 
-    def _add_columns(self, rows: Rows, alike: str | None) -> None:
-        """``alike`` is a device with the same series as those of the rows, if labels choose their devices."""
+    def _group_devices(self, refusals: Refusals) -> tuple[list[str | None], Numbers]:
+        """Groups the rows whose devices have the same series, and adds those with no device to ``refusals``.
+
+        Returns one device of each group, or None where the columns name the target, and each row's group.
+        """
+        scan, routes = self._scan, self._file.routes
+        if not routes or scan.key_of_row is None:
+            return [None], np.zeros(len(scan.rows), np.int32)
+        groups: dict[str | None, int] = {}
+        group_of_key = []
+        for number, (target, reason) in enumerate(map(routes.__getitem__, scan.keys)):
+            group_of_key.append(groups.setdefault(self._first_alike[target], len(groups)) if target else -1)
+            if reason is not None:
+                refusals.append((np.flatnonzero(scan.key_of_row == number), reason))
+        return list(groups), np.array(group_of_key, np.int32)[scan.key_of_row]
+
+    def _add_columns(self, rows: Rows, example: str | None) -> None:
         scan, roles = self._scan, self._file.roles
-        dense: dict[str | None, dict[str, Column]] = defaultdict(dict)
-        sparse: dict[tuple[str | None, Any], list[tuple[str, Rows, Array]]] = defaultdict(list)
-        types = {}
+        by_target: dict[str | None, dict[str, Column]] = defaultdict(dict)
         for heading, cells in scan.values.items():
-            column, own, kept = self._file.columns[heading], rows, rows
-            if heading in scan.sparse:
-                kept = np.flatnonzero(
-                    rows[rows.searchsorted(scan.sparse[heading]) % len(rows)] == scan.sparse[heading]
-                )
-                own = scan.sparse[heading][kept]
-            types[heading] = kind = self._plan.type_of(column, alike or column.target)
-            array = self._values(_take(cells, kept), own, heading, column, kind)
-            if array is not None and heading in scan.sparse:
-                sparse[column.target, array.type].append((heading, own, array))
-            elif array is not None:
-                dense[column.target][heading] = self._column(array, own)
-        for target, columns in dense.items():
-            names = {self._file.columns[heading].name: heading for heading in columns}
-            wanted = {name: types[heading] for name, heading in names.items()}
-            self._result.batches.append(self._batch(rows, target, names, list(columns.values()), wanted))
-        for (target, _), parts in sparse.items():
-            headings, places, arrays = zip(*parts, strict=True)
-            numbers = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, places)))
-            own = np.concatenate(places)
-            self._pivot(
-                own, target, headings, numbers, pa.concat_arrays(arrays), [types[each] for each in headings]
-            )
+            column = self._file.columns[heading]
+            if heading not in scan.sparse and (
+                array := self._values(_take(cells, rows), rows, heading, example)
+            ):
+                by_target[column.target][heading] = self._column(array, rows)
+        for target, columns in by_target.items():
+            self._result.batches.append(self._batch(rows, target, columns, example))
+        if scan.sparse:
+            self._add_sparse(rows, example)
         empty = rows[self._result.filled[_take(scan.rows, rows)] == 0] if roles.table else rows[:0]
-        if dense:
+        if by_target:
             self._result.empty_rows.append(scan.rows[empty])
         elif roles.attributes:
             self._reject(empty, None, "attributes cannot be stored without any value")
 
-    def _add_pivoted(self, rows: Rows, alike: str | None) -> None:
-        scan, heading = self._scan, self._file.roles.pivot[1]
-        assert scan.name_of_row is not None
-        if heading not in scan.values:
+    def _add_sparse(self, rows: Rows, example: str | None) -> None:
+        """The cells of sparse columns are like the readings of a pivot, which makes dense batches of them."""
+        is_wanted = np.zeros(len(self._scan.rows), np.bool_)
+        is_wanted[rows] = True
+        alike = defaultdict(list)
+        for heading, own_rows in self._scan.sparse.items():
+            kept = np.flatnonzero(is_wanted[own_rows])
+            if array := self._values(
+                _take(self._scan.values[heading], kept), own_rows[kept], heading, example
+            ):
+                alike[self._file.columns[heading].target, array.type].append((heading, own_rows[kept], array))
+        for parts in alike.values():
+            headings, places, arrays = zip(*parts, strict=True)
+            numbers = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, places)))
+            self._add_readings(np.concatenate(places), headings, numbers, pa.concat_arrays(arrays), example)
+
+    def _add_pivoted(self, rows: Rows, example: str | None) -> None:
+        scan = self._scan
+        cells = scan.values.get(self._file.roles.pivot[1])
+        if cells is None or scan.name_of_row is None:
             return
         # Names that are read in the same way are converted together.
         name_of_row = _take(scan.name_of_row, rows)
-        together = defaultdict(list)
+        alike = defaultdict(list)
         for number in np.flatnonzero(np.bincount(name_of_row)).tolist():
             column = self._file.columns[scan.names[number] or ""]
-            together[
-                self._plan.type_of(column, alike or column.target), column.notation, column.refusal
-            ].append(number)
-        for (kind, _, _), numbers in together.items():
+            alike[self._type_of(column, example), column.notation, column.refusal].append(number)
+        for numbers in alike.values():
             names = [scan.names[number] or "" for number in numbers]
             renumbered = np.full(len(scan.names), -1, np.int32)
             renumbered[numbers] = range(len(numbers))
             chosen = np.flatnonzero(renumbered[name_of_row] >= 0)
-            own, column = _take(rows, chosen), self._file.columns[names[0]]
-            array = self._values(_take(scan.values[heading], own), own, heading, column, kind)
-            if array is not None:
-                self._pivot(
-                    own, column.target, names, renumbered[name_of_row[chosen]], array, [kind] * len(names)
-                )
+            own_rows = _take(rows, chosen)
+            if array := self._values(_take(cells, own_rows), own_rows, names[0], example):
+                self._add_readings(own_rows, names, renumbered[name_of_row[chosen]], array, example)
 
-    def _pivot(
-        self,
-        rows: Rows,
-        target: str | None,
-        headings: Sequence[str],
-        numbers: Any,
-        array: Array,
-        types: Sequence[Any],
+    def _add_readings(
+        self, rows: Rows, headings: Sequence[str], numbers: Numbers, array: Array, example: str | None
     ) -> None:
-        """Adds readings that are each of the field that their number gives. Here the rows need not rise."""
-        names = [self._file.columns[heading].name for heading in headings]
-        readings = self._batch(rows, target, {}, [], {}, in_order=bool(self._file.roles.pivot))
-        labels = dict(zip(names, headings, strict=True))
-        for batch in pivot(
-            readings, names, numbers, self._column(array, rows), types=dict(zip(names, types, strict=True))
-        ):
+        """Adds values that each belong to the heading that their number gives. The rows need not rise."""
+        labels, types = self._fields(headings, example)
+        readings = self._batch(rows, self._file.columns[headings[0]].target, {}, example)
+        for batch in pivot(readings, list(labels), numbers, self._column(array, rows), types=types):
             self._result.batches.append(batch.replace(source=replace(batch.source, labels=labels)))
 
     def _batch(
-        self,
-        rows: Rows,
-        target: str | None,
-        labels: dict[str, str],
-        columns: list[Column],
-        types: dict[str, Any],
-        in_order: bool = True,
+        self, rows: Rows, target: str | None, columns: dict[str, Column], example: str | None
     ) -> Batch:
         scan = self._scan
-        take: Any = _take if in_order else np.take
-        devices, numbers = self._devices(
-            target, None if scan.key_of_row is None else take(scan.key_of_row, rows)
-        )
-        is_whole = in_order and len(rows) == scan.size
-        origin = Origin(self._place, None if is_whole else scan.rows[rows].astype(np.int32), labels)
-        ticks: Ticks = take(self._ticks, rows)
+        chosen = slice(None) if rows is self._all_rows else rows
+        labels, types = self._fields(columns, example)
+        is_whole_block = rows is self._all_rows and len(rows) == scan.size
+        origin = Origin(self._place, None if is_whole_block else scan.rows[rows].astype(np.int32), labels)
+        if scan.key_of_row is None:
+            devices, numbers = (
+                Devices(target, [()]) if self._file.roles.table else Devices(None, [target]),
+                None,
+            )
+        else:
+            devices, numbers = self._devices(scan.key_of_row[chosen])
+        ticks, aligned = self._ticks[chosen], self._plan.options.aligned
         return Batch(
-            devices,
-            ticks,
-            tuple(labels),
-            columns,
-            numbers,
-            types=types,
-            aligned=self._plan.options.aligned,
-            source=origin,
+            devices, ticks, labels, columns.values(), numbers, types=types, aligned=aligned, source=origin
         )
 
-    def _devices(self, target: str | None, key_of_row: Any) -> tuple[Devices, Any]:
+    def _fields(self, headings: Iterable[str], example: str | None) -> tuple[dict[str, str], dict[str, Any]]:
+        """By their stored names: what the file calls some columns, and their types."""
+        columns = {heading: self._file.columns[heading] for heading in headings}
+        labels = {column.name: heading for heading, column in columns.items()}
+        return labels, {column.name: self._type_of(column, example) for column in columns.values()}
+
+    def _type_of(self, column: ColumnPlan, example: str | None) -> DataType | None:
+        return self._plan.type_of(column, example or column.target)
+
+    def _devices(self, key_of_row: Numbers) -> tuple[Devices, Numbers]:
         """The devices that some keys stand for, and each row's number among them."""
-        file, keys = self._file, self._scan.keys
-        if key_of_row is None:
-            return Devices(target, [()]) if file.roles.table else Devices(None, [target]), None
-        tags = len(file.roles.tags)
-        used = np.flatnonzero(np.bincount(key_of_row, minlength=len(keys))).tolist()
-        numbers: dict[Any, int] = {}
-        device_of_key = np.zeros(len(keys), np.int32)
-        devices = (keys[each][:tags] if file.roles.table else file.routes[keys[each]].target for each in used)
-        device_of_key[used] = [numbers.setdefault(device, len(numbers)) for device in devices]
+        file, keys, tags = self._file, self._scan.keys, len(self._file.roles.tags)
+        used = np.flatnonzero(np.bincount(key_of_row)).tolist()
+        if file.roles.table:
+            of_keys: list[Any] = [keys[number][:tags] for number in used]
+        else:
+            of_keys = [file.routes[keys[number]].target for number in used]
+        distinct = list(dict.fromkeys(of_keys))
+        device_of_key = np.arange(len(keys), dtype=np.int32)
+        if len(distinct) < len(keys):
+            numbers = {device: number for number, device in enumerate(distinct)}
+            device_of_key[used] = [numbers[device] for device in of_keys]
         if not file.roles.table:
-            return Devices(None, list(numbers)), device_of_key[key_of_row]
+            return Devices(None, distinct), device_of_key[key_of_row]
         # The server keeps the last value of an attribute.
-        attributes: dict[str, list[str | None]] = {name: [None] * len(numbers) for name in file.labels[tags:]}
+        attributes: dict[str, list[str | None]] = {
+            name: [None] * len(distinct) for name in file.labels[tags:]
+        }
         if attributes:
             last_row = np.zeros(len(keys), np.intp)
             np.maximum.at(last_row, key_of_row, np.arange(len(key_of_row)))
-            for each in sorted(used, key=last_row.__getitem__):
-                for values, value in zip(attributes.values(), keys[each][tags:], strict=True):
+            for number in sorted(used, key=last_row.__getitem__):
+                for values, value in zip(attributes.values(), keys[number][tags:], strict=True):
                     if value is not None:
-                        values[device_of_key[each]] = value
-        return Devices(target, list(numbers), file.labels[:tags], attributes), device_of_key[key_of_row]
+                        values[device_of_key[number]] = value
+        return Devices(file.roles.target, distinct, file.labels[:tags], attributes), device_of_key[key_of_row]
 
-    def _values(
-        self, cells: Cells | Array, rows: Rows, heading: str, column: ColumnPlan, kind: DataType | None
-    ) -> Array:
+    def _values(self, cells: Cells | Array, rows: Rows, heading: str, example: str | None) -> Array:
         """Some cells in their series' type, or None if none has a value. Misfits are rejected."""
+        column = self._file.columns[heading]
+        kind = self._type_of(column, example)
+        heading = self._file.roles.pivot[1] if self._file.roles.pivot else heading
         if kind is None:
             filled = (
                 cells.with_values(pa.nulls(len(rows))).refused if isinstance(cells, Cells) else present(cells)
@@ -273,7 +275,7 @@ class _Conversion:
     def _column(self, array: Array, rows: Rows) -> Column:
         """Makes a column for a batch, and counts its values."""
         column, scan = to_column(array, self._file.time.clock, ""), self._scan
-        if len(rows) == scan.size and not scan.sparse:
+        if rows is self._all_rows and len(rows) == scan.size:
             self._result.filled += column.present() if column.null_count else 1
         else:
             self._result.filled += np.bincount(scan.rows[rows[column.present()]], minlength=scan.size)

@@ -12,6 +12,7 @@ from iotpool.importer.plan import ColumnPlan, FilePlan, Plan
 from iotpool.importer.reading import NO_VALUES
 
 _MAX_LAYOUTS = 5
+_MAX_TARGETS = 3
 _MAX_COLUMNS = 40
 
 
@@ -31,17 +32,20 @@ def describe(plan: Plan) -> list[str]:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _describe_files(plan: Plan, files: list[FilePlan]) -> Iterator[str]:
     file = files[0]
-    source, roles, targets = file.survey.source, file.roles, file.targets
+    source, roles = file.survey.source, file.roles
+    targets = list(dict.fromkeys(target for each in files for target in each.targets))
     count = sum(len(parts_of(each.survey.source.input)) for each in files)
-    others = f" and {counted(count - 1, 'more file')}" * (count > 1)
+    others = f" and {counted(count - 1, 'more file')}" if count > 1 else ""
     yield f"{source.input.name}{others}: {source.describe()}"
-    target = f"table {roles.target}" if roles.table else ", ".join(targets[:3])
-    yield f"  target   {target}" + f", ... ({len(targets):,} devices)" * (len(targets) > 3)
+    more = f", ... ({len(targets):,} devices)" if len(targets) > _MAX_TARGETS else ""
+    yield "  target   " + (
+        f"table {roles.target}" if roles.table else ", ".join(targets[:_MAX_TARGETS]) + more
+    )
     yield f"  time     {' + '.join(roles.time)}: {file.time.description}{_example(file)}"
     if skipped := _skipped(files):
         yield f"  skipped  {skipped}"

@@ -146,12 +146,12 @@ class Reading:
         several_files = (
             len({part.name for each in self.plan.surveys for part in parts_of(each.source.input)}) > 1
         )
-        causes = ["if the rows are of different devices, name the column that tells them apart with --tags"]
+        causes = ["If the rows are of different devices, name the column that tells them apart with --tags."]
         if several_files:
-            causes.append("if each file is a device, say --tags-from-name")
+            causes.append("If each file is a device, say --tags-from-name.")
         if not self.plan.options.pivot:
-            causes.append("if a column names what was measured, say --pivot NAME,VALUE")
-        return "; ".join([*causes, "only if the later value corrects the earlier, say --duplicates last"])
+            causes.append("If a column names what was measured, say --pivot NAME,VALUE.")
+        return " ".join([*causes, "Only if the later value corrects the earlier, say --duplicates last."])
 
     def steps(self, skipped: int = 0) -> Iterator[Step]:
         """The pieces of all files in order, but for the first ``skipped``."""
