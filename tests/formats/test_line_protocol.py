@@ -167,6 +167,12 @@ def test_many_fields_that_each_have_few_values(load, tree_pool, device, monkeypa
     assert stored(tree_pool, f"{device}.m") == [{"time": NOON + n, f"f{n % 40}": n} for n in range(400)]
 
 
+def test_too_many_measurements_are_refused(load, device, monkeypatch):
+    monkeypatch.setattr(measurements, "_MAX_TABLES", 2)
+    result = load(f"a v=1 {NS}\nb v=1 {NS}\nc v=1 {NS}\n", "--to", device)
+    assert result.status == 2 and "line 3: it has more measurements" in result.text
+
+
 @pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_the_file(iotdb_server, device, tmp_path):
     path, fields = tmp_path / "large.lp", ",".join(f"field{number}={number}.125" for number in range(10))

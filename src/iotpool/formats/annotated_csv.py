@@ -239,7 +239,7 @@ class _Reader:
         self._table: _Table | None = None
         self._annotations: list[bytes] = []
         self._others = OtherLines()
-        self._number = 0
+        self._number = self._rejected_bytes = 0
 
     def lots(self) -> Iterator[Points | OtherLines]:
         while self._lines or self._read_more():
@@ -249,7 +249,7 @@ class _Reader:
                     yield from table.take_points()
             yield self._others
             self._tables = {key: table for key, table in self._tables.items() if table is self._table}
-            self._others = OtherLines()
+            self._others, self._rejected_bytes = OtherLines(), 0
 
     def _read_more(self) -> bool:
         text, _ = next(self._texts, (b"", 0))
@@ -258,7 +258,7 @@ class _Reader:
 
     def _sort_lines(self, count: int) -> None:
         last = self._number + count
-        while self._number < last:
+        while self._number < last and self._rejected_bytes < LOT_BYTES:
             whole_line = self._lines.popleft()
             line, table = whole_line.rstrip(b"\r\n"), self._table
             self._number += 1
@@ -319,4 +319,5 @@ class _Reader:
         self._reject(first_line.rstrip(b"\r\n"), table, reason)
 
     def _reject(self, line: bytes, table: _Table, reason: str) -> None:
+        self._rejected_bytes += len(table.heading) + len(line)
         self._others.malformed.append((Line(self._number, table.heading + line.decode()), reason))

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from iotpool._core.text.csv_normalize import count_lines
 from iotpool._core.text.line_protocol import FieldType, Group, Verdict, read_columns, read_points
 from iotpool.formats.arrays import Array, to_arrow
 from iotpool.formats.input import Input
@@ -30,6 +31,7 @@ REASONS = {
     Verdict.BAD_TIME: "what follows the fields is not a timestamp",
     Verdict.NO_TIME: "the line has no timestamp",
 }
+_OTHER_LINES_AT_A_TIME = 20_000
 _SKIPPED = {Verdict.BLANK: "blank", Verdict.COMMENT: "comment"}
 _ARROW_TYPES = {
     FieldType.FLOAT: pa.float64(),
@@ -74,21 +76,21 @@ def _lots(file: Input, options: ReadOptions) -> Iterator[Points | OtherLines]:
         text, skip = rest + more[skip:], max(skip - len(more), 0)
         groups, packed_records, used, line_count = read_columns(text, not more)
         records = np.frombuffer(packed_records, np.int32).reshape(-1, 4)
-        for _, start, end, line in records[records[:, 0] == Verdict.COMMENT].tolist():
-            context = _CONTEXT.match(text, start, end)
-            if context and contexts.setdefault(context[1], context[2]) != context[2]:
+        for context in _CONTEXT.finditer(text, 0, used):
+            if contexts.setdefault(context[1], context[2]) != context[2]:
                 raise file.error(
                     "another database or retention policy begins here, and its points would mix with those"
                     " above; export one at a time, with influx_inspect's -database and -retention",
-                    first_line + line,
+                    first_line + count_lines(text[: context.start()]),
                 )
         # The lines and the breaks between them take turns in this array.
         spans = pa.py_buffer(np.append(records[:, 1:3], np.int32(used)))
         lines = pa.StringArray.from_buffers(2 * len(records), spans, pa.py_buffer(text))
         for group in groups:
             yield _points(group, records, lines, first_line)
-        if (records[:, 0] != Verdict.POINT).any():
-            yield _other_lines(text, records, first_line)
+        others = records[records[:, 0] != Verdict.POINT]
+        for start in range(0, len(others), _OTHER_LINES_AT_A_TIME):
+            yield _other_lines(text, others[start : start + _OTHER_LINES_AT_A_TIME], first_line)
         first_line, rest = first_line + line_count, text[used:]
 
 
@@ -118,7 +120,7 @@ def _points(group: Group, records: Records, lines: Array, first_line: int) -> Po
 
 def _other_lines(text: bytes, records: Records, first_line: int) -> OtherLines:
     others = OtherLines()
-    for verdict, start, end, number in records[records[:, 0] != Verdict.POINT].tolist():
+    for verdict, start, end, number in records.tolist():
         line = Line(first_line + number, text[start:end].decode())
         if verdict in _SKIPPED or line.text.startswith(_STATEMENT):
             others.skipped[_SKIPPED.get(verdict, "header")] += 1

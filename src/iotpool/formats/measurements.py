@@ -26,6 +26,7 @@ TIME = "_time"
 #: So much text is parsed at a time.
 LOT_BYTES = 4 << 20
 
+_MAX_TABLES = 20_000
 _EXACT = 2**53
 _ONLY_NANOSECONDS = 5 * 10**15  # In any other unit, a larger count is beyond the year 2100.
 _TYPE_WORDS = {pa.float64(): "numbers", pa.bool_(): "booleans", pa.string(): "strings"}
@@ -148,6 +149,12 @@ class MeasurementSource(Source):
                     continue
                 key = lot.measurement, *lot.tags
                 if key not in sources:
+                    if len(sources) == _MAX_TABLES:
+                        raise file.error(
+                            f"it has more measurements, or sets of tag keys, than the limit of {_MAX_TABLES:,};"
+                            " split the file",
+                            int(lot.numbers[0]),
+                        )
                     sources[key] = cls(file, path, lot.measurement, list(lot.tags))
                 sources[key]._add(spill, lot)
                 for name, rows, array in lot.fields:
