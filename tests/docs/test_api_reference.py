@@ -12,7 +12,7 @@ import iotpool
 from iotpool.data.accumulate import RowAccumulator
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "api.md").read_text("utf-8")
-PARTS = ["aio", "dask", "importer", "local", "mqtt", "pool", "writer"]
+PARTS = ["aio", "collector", "dask", "importer", "local", "mqtt", "pool", "writer"]
 MODULES = ["iotpool", *(f"iotpool.{part}" for part in PARTS)]
 MACHINERY = set(dir(RowAccumulator)) - {"write", "try_write", "appender"}  # inherited by Writer
 

@@ -151,8 +151,8 @@ class MeasurementSource(Source):
                 if key not in sources:
                     if len(sources) == _MAX_TABLES:
                         raise file.error(
-                            f"it has more measurements, or sets of tag keys, than the limit of {_MAX_TABLES:,};"
-                            " split the file",
+                            "it has more measurements, or sets of tag keys, than the limit of"
+                            f" {_MAX_TABLES:,}; split the file",
                             int(lot.numbers[0]),
                         )
                     sources[key] = cls(file, path, lot.measurement, list(lot.tags))
