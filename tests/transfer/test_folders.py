@@ -6,6 +6,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from iotpool import Tablet
@@ -176,3 +177,9 @@ def test_a_large_restore_makes_no_series_that_the_source_lacks(run, tree_pool, d
     for root in device, f"{device}_2":
         tree_pool.execute(f"delete from {root}.** where time > 10")
     assert tree_snapshot(tree_pool, f"{device}_2") == tree_snapshot(tree_pool, device)
+
+
+def test_text_that_is_not_utf8_stops_an_export_with_its_fields_name(run, tree_pool, device, tmp_path):
+    tree_pool.insert_tablet(Tablet(device, [1], {"a": [1.5], "note": pa.array([b"\xff"]).view(pa.string())}))
+    output = run("export", device, "--output", tmp_path, status=2).output
+    assert ("column 'note': the stored text is not UTF-8" in output, device in output) == (True, True)

@@ -179,3 +179,14 @@ def test_many_plain_devices_keep_their_types_and_empty_series(tree_pool, device,
     tree_pool.execute(f"insert into {device}.d0(time, x) aligned values (1, {first_value})")
     assert "existed" not in move(device, "--to", f"{device}_2")
     assert tree_snapshot(tree_pool, f"{device}_2") == tree_snapshot(tree_pool, device)
+
+
+def test_a_databases_ttl_does_not_reach_the_tree_of_its_name(databases, tree_pool, move):
+    old, new = databases(), databases()
+    old.execute(f"create database {old.name} with (ttl=5000)")
+    tree_pool.insert_tablet(Tablet(f"root.{new.name}.d", [1], {"x": [1.5]}))
+    try:
+        assert f"would also apply to root.{new.name}" in move(old.name, "--database", new.name)
+        assert tree_snapshot(tree_pool, f"root.{new.name}")["points"] == {(".d.x", 1): "1.5"}
+    finally:
+        tree_pool.execute(f"drop database root.{new.name}")

@@ -67,8 +67,8 @@ def read_frame(
     if into == "pandas":
         frame = to_pandas(table)
         for name, column in mixed.items():
-            values = (value for chunk in column for value in chunk.to_pylist())
-            frame[name] = np.fromiter(values, object, len(frame))
+            cells = (value for chunk in column for value in chunk.to_pylist())
+            frame[name] = np.fromiter(cells, object, len(frame))
         return frame
     if mixed:
         log.warning("%s came as text, since no one type holds the values of all devices", _some(mixed))

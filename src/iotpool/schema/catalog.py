@@ -16,7 +16,7 @@ from iotpool.query.statements import query
 from iotpool.schema.introspect import describe_table
 
 _TIMEOUT = 600
-_SERIES_COLUMNS = "Alias", "DataType", "Encoding", "Compression", "Tags", "Attributes", "Deadband"
+_SERIES_COLUMNS = "Alias", "DataType", "Encoding", "Compression", "Tags", "Attributes", "DeadbandParameters"
 # The server shows a series' tags like JSON, but escapes nothing in them.
 _PAIR = re.compile(r'"(.*?)":"(.*?)"(?:,(?=".*?":")|\Z)', re.DOTALL)
 
@@ -33,6 +33,7 @@ class Series:
     tags: Mapping[str, str] = field(default_factory=dict)
     attributes: Mapping[str, str] = field(default_factory=dict)
     deadband: str | None = None
+    """The parameters of its swinging door (SDT), if it has one."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from iotpool.cluster.discovery import short_result
 from iotpool.cluster.executor import Executor
 from iotpool.data.names import backquote, sql_name, sql_path, tree_node
 from iotpool.data.types import DataType
@@ -48,6 +49,7 @@ class SchemaMaker:
         self._executor, self._wanted, self._observer = executor, wanted, observer
         self._is_whole = False
         self._different: set[str] = set()
+        self._notes: set[str] = set()
 
     def check(self) -> list[str]:
         """Raises if something exists with a type or a role that does not fit. It changes nothing.
@@ -95,6 +97,8 @@ class SchemaMaker:
             self._observer.note(
                 f"Rows past the TTL of {some(applied)} are hidden from now on, as in the source."
             )
+        for note in self._notes:
+            self._observer.note(note)
         if self._different:
             self._observer.note(f"{some(sorted(self._different))} existed, and keep their own definitions.")
 
@@ -123,8 +127,30 @@ class SchemaMaker:
         if wanted.model == "tree":
             return [list(_tree_databases(wanted, existing)), list(self._series(existing, left))]
         tables = {table.name: table for table in existing.tables}
-        steps = [[] if existing.databases else [_table_database(wanted)]]
+        steps = [[] if existing.databases else [self._table_database()]]
         return steps + [[sql] for table in wanted.tables for sql in _table(table, tables.get(table.name))]
+
+    def _table_database(self) -> str:
+        name, sql = self._wanted.root, f"CREATE DATABASE {sql_name(self._wanted.root)}"
+        properties = [f"TIME_PARTITION_INTERVAL={_word(each)}" for each in self._wanted.databases.values()]
+        if (ttl := self._wanted.ttls.get(name, "INF")) != "INF":
+            if self._may_have_tree_database(f"root.{backquote(name)}"):
+                self._notes.add(
+                    f"The default TTL of {name} is left out, as it would also apply to root.{name}."
+                )
+            else:
+                properties.append(f"TTL={_word(ttl)}")
+        return f"{sql} WITH ({', '.join(properties)})" if properties else sql
+
+    def _may_have_tree_database(self, path: str) -> bool:
+        """The server applies the TTL of a database of tables to the subtree of the same name as well."""
+        with suppress(ServerError), self._executor.dedicated() as connection:
+            connection.execute("SET SQL_DIALECT=tree")
+            return any(
+                short_result(connection, f"SHOW DATABASES {each}", "Database")
+                for each in (path, f"{path}.**")
+            )
+        return True
 
     def _series(self, existing: Catalog, left: set[str]) -> Iterator[str]:
         found: dict[str, tuple[bool, dict[str, Series]]] = {}
@@ -196,14 +222,6 @@ def _definition(series: Series) -> str:
         if pairs:
             parts.append(f"{keyword}({_pairs(pairs)})")
     return " ".join(parts)
-
-
-def _table_database(wanted: Catalog) -> str:
-    properties = [f"TIME_PARTITION_INTERVAL={_word(interval)}" for interval in wanted.databases.values()]
-    properties += [f"TTL={_word(ttl)}" for ttl in wanted.ttls.values() if ttl != "INF"]
-    return f"CREATE DATABASE {sql_name(wanted.root)}" + (
-        f" WITH ({', '.join(properties)})" if properties else ""
-    )
 
 
 def _table(table: Table, existing: Table | None) -> Iterator[str]:
