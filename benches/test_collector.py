@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import quantiles
 
+import pytest
 from iotdb.utils.IoTDBConstants import TSDataType
 from paho.mqtt.client import CallbackAPIVersion, Client
 
@@ -113,6 +114,7 @@ def test_draining(bench, tmp_path):
         bench.goal(f"{OURS}: times {peer}", timings[OURS].rate / timings[peer].rate, at_least=goal)
 
 
+@pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
 def test_delay(bench, tmp_path):
     """From `publish` until the server has acknowledged the row, at 1,000 messages a second."""
     work = works.get("records", "tree", sized(4000, 200))

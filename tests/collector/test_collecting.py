@@ -59,10 +59,10 @@ def test_untidy_values_are_stored_or_rejected_and_rejects_import(
     assert {each["iotpool_topic"] for each in rejects} == {"farm/t1/data"}
 
     mended = tmp_path / "mended.jsonl"
-    mended.write_text("".join(json.dumps(each | {"v": 7.5}) + "\n" for each in rejects if "v" in each))
+    mended.write_text("".join(json.dumps(each | {"v": 7.5}) + "\n" for each in rejects))
     where = ["--database", "test", "--to", table] if model == "table" else []
     result = run_import(mended, "--url", iotdb_server.url, *where)
-    assert (result.status, result.counts) == (0, (2, 2, 0)), result.text
+    assert (result.status, result.counts) == (1, (2, 2, 1)), result.text  # The payload has no time.
     assert [row.get("v") for row in stored(pool, source)] == [20, 20.5, None, 21.5, 7.5, 7.5]
 
 

@@ -22,7 +22,6 @@ _decode_json = msgspec.json.Decoder().decode
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(\.[0-9]{1,20})?")
 _LONGEST_WORD = 64
 _KEY_END = b'":'
-_FIRST_TIME, _LAST_TIME = -(2**63), 2**63 - 1
 
 
 def read_json(payload: bytes, max_depth: int) -> Any:
@@ -96,7 +95,7 @@ class TimeReader:
             if type(time) is int or type(time) is float:
                 if self._low <= time < self._high:
                     return self._last_converter.tick(time)
-                if _FIRST_TIME < time < _LAST_TIME and (unit := self._unit or unit_by_size(int(time))):
+                if abs(time) < 2**63 and (unit := self._unit or unit_by_size(int(time))):
                     self._low, self._high, self._last_converter = time, time * 1.001, self._by_unit[unit]
                     return self._last_converter.tick(time)
             elif type(time) is str:

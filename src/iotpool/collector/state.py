@@ -15,6 +15,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from time import monotonic, time_ns
 from typing import Any
@@ -119,7 +120,7 @@ class RejectsFile:
 
     def _append(self, lines: list[bytes]) -> list[bytes]:
         """Returns the lines for which the file had no room, after making room for them."""
-        with self.path.open("a+b") as file:
+        with open(self.path, "a+b", opener=partial(os.open, mode=0o600)) as file:
             size = file.tell()
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # A crash has cut the last line.
                 size += file.write(b"\n")
