@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import resource
 import stat
 import zipfile
 
@@ -67,6 +68,18 @@ def test_rejected_line_protocol_keeps_its_tags_too(write):
     rejects.write_text(rejects.read_text().replace("v=ERR", "v=2"))
     points = read_files(rejects, tags_from_name="{turbine}_a.lp").points
     assert points == {(f"{TARGET}.m.T1", "v"): {1700000001000: 2}}
+
+
+def test_rejects_of_many_devices_keep_no_file_open(write, tmp_path):
+    for meter in range(60):
+        write("time,v\n1,1\n2,2\n3,ERR\n", f"m{meter}.csv")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 20, limits[1]))
+    try:
+        outcome = read_files(tmp_path, tags_from_name="{meter}.csv")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert (outcome.rejected, len(outcome.rejects_files)) == (60, 60)
 
 
 def test_a_rejects_file_is_no_more_readable_than_any_of_its_inputs(write, tmp_path):

@@ -2,7 +2,7 @@
 
 import datetime
 from collections import Counter, defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from iotpool.data.time import TimeConverter
@@ -59,7 +59,7 @@ def read_files(*paths, target=TARGET, zone="UTC", precision="ms", existing=None,
     outcome = Outcome()
     with ExitStack() as stack:
         files = find_files(map(str, paths), options, stack)
-        rejects = stack.enter_context(closing(Rejects(options, files)))
+        rejects = Rejects(options, files)
         folder = Folder(files, options, facts, stack)
         reading, outcome.failed = folder.reading, folder.failed
         outcome.steps = len(reading.sizes)

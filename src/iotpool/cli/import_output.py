@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 import click
 
 from iotpool.cli.connection import printable
-from iotpool.importer.describe import counted
+from iotpool.errors import counted
 from iotpool.importer.options import Options
 from iotpool.importer.report import ImportReport, Observer
 

@@ -123,11 +123,9 @@ class Folder:
             self._errors[0].add_note(f"None of the {len(self._errors):,} files could be read.")
         if self._errors:
             raise self._errors[0]
-        raise (
-            self.empty[0].error("the file is empty")
-            if self.empty
-            else DataError("there is no file to import")
-        )
+        if self.empty:
+            raise self.empty[0].error("the file is empty")
+        raise DataError("there is no file to import")
 
     def _plan(self) -> Reading:
         """A doubt that needs an option stops a single import, but must not hold up a folder for ever."""

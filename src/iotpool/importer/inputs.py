@@ -19,7 +19,7 @@ from iotpool.errors import DataError
 from iotpool.formats.input import Input, Member
 from iotpool.formats.patterns import FilePattern
 from iotpool.importer.options import Options
-from iotpool.importer.rejects import COMPRESSED, REJECTS_NAME, noted_values
+from iotpool.importer.rejects import COMPRESSED, NOTES_BYTES, is_rejects_file, noted_values
 from iotpool.importer.table_folders import without_deleted
 
 # Hidden files, Excel's locks, what macOS and Spark leave beside data, and downloads that are under way.
@@ -28,6 +28,7 @@ _NOT_DATA = re.compile(
     r"|lost\+found$|Thumbs\.db$|desktop\.ini$"
 )
 _UNDER_WAY = re.compile(r"\.(tmp|part|partial|filepart|crdownload)$", re.IGNORECASE)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WORKBOOK_MEMBERS = ("[Content_Types].xml", "mimetype")
 
@@ -81,7 +82,7 @@ def _expand(given: str, options: Options) -> list[str]:
         return []
     else:
         raise DataError(f"{given}: no such file")
-    originals = [name for name in names if not REJECTS_NAME.search(name)]
+    originals = [name for name in names if not is_rejects_file(name, options)]
     if options.incremental:
         return without_deleted([name for name in originals if not _UNDER_WAY.search(name)])
     return without_deleted(originals or names)
@@ -150,18 +151,17 @@ class Unpacker:
     def inputs(self, file: Input) -> list[Input]:
         with file.reading():
             with open(file.path, "rb", buffering=0) as raw:
-                start = raw.read(4096)
+                start = raw.read(NOTES_BYTES)
             entries = self._open_zip(file.path).infolist() if start.startswith(b"PK\x03\x04") else None
         if entries is None or any(entry.filename in _WORKBOOK_MEMBERS for entry in entries):
-            noted = noted_values(start)
-            # Whatever its name, a rejects file in a folder that is kept in step would breed another.
-            bred = noted is not None and self._options.incremental and not REJECTS_NAME.search(file.name)
-            return [] if bred else [self._named(file, noted)]
+            return [self._named(file, noted_values(start))]
         members = []
         for entry in sorted(entries, key=lambda entry: _natural_order(entry.filename)):
             name = entry.filename
             if not (
-                entry.is_dir() or REJECTS_NAME.search(name) or any(map(_NOT_DATA.match, Path(name).parts))
+                entry.is_dir()
+                or is_rejects_file(name, self._options)
+                or any(map(_NOT_DATA.match, Path(name).parts))
             ):
                 member = Member(self._open_zip, entry)
                 members.append(
@@ -180,6 +180,8 @@ class Unpacker:
                 tags |= _tags_from_name(file, self._pattern)
         if not (tags or columns):
             return file
+        if _UNDECODED.search("".join([*tags.values(), *columns, *filter(None, columns.values())])):
+            raise file.error("its name is not valid UTF-8, so it cannot give a tag or column; rename it")
         others = tuple((name, value) for name, value in columns.items() if name not in tags)
         return replace(file, tags=tuple(tags.items()), columns=others)
 

@@ -11,9 +11,8 @@ from typing import Any
 
 from iotpool.client import Client
 from iotpool.data.time import TimeConverter
-from iotpool.errors import DataError
+from iotpool.errors import DataError, counted
 from iotpool.formats.input import Input
-from iotpool.importer.describe import counted
 from iotpool.importer.inputs import find_files, is_export
 from iotpool.importer.options import Options
 from iotpool.importer.report import ImportReport, Observer
@@ -47,7 +46,7 @@ def import_files(
         report = Import(chosen, names, observer or Observer(), stack).run(pool.client, stop=stop)
     if report.failed:
         error = DataError(report.failed[0].reason)
-        error.add_note(f"{counted(len(report.failed), 'file')} could not be read; the others were.")
+        error.add_note(f"{counted(len(report.failed), 'file')} could not be imported. Any others have been.")
         vars(error)["report"] = report
         raise error
     return report

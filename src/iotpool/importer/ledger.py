@@ -18,9 +18,9 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
 from iotpool.data.batch import Batch
+from iotpool.files import checksum, state_path
 from iotpool.formats.input import MAX_LINE_BYTES, Input
 from iotpool.importer.options import Options
-from iotpool.importer.resume import checksum, state_path
 
 FORMAT_VERSION = 1
 #: A last line without a line end counts as whole once its file has been unchanged for so long.

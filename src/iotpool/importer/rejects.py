@@ -3,24 +3,29 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote
 
 from iotpool.errors import DataError
+from iotpool.files import sync
 from iotpool.formats.input import Input
-from iotpool.formats.source import PieceCursor
+from iotpool.formats.source import Line, PieceCursor
 from iotpool.importer.joining import original_of
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Step
 from iotpool.importer.report import FIRST_REJECTS, Reject
 
-REJECTS_NAME = re.compile(r"\.rejects(-\d+)?\.(csv|jsonl|lp)$")
 COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
+#: How much of a file's start `noted_values` needs.
+NOTES_BYTES = 4096
 
+_NAME = re.compile(r"\.rejects(-\d+)?\.(csv|jsonl|lp)$")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,6}$")
 # With none of these, a reason is one cell in every dialect and to every spreadsheet. It starts with a
 # word of ours, so no name or value inside it can begin a cell and run as a formula.
@@ -43,54 +48,68 @@ class Rejects:
         self._only_counts = options.verify or (
             options.dry_run and (options.incremental or not options.rejects)
         )
-        self._files: dict[str, BinaryIO] = {}
+        # There may be a file for each of thousands of devices, so only one is open at a time.
+        self._paths: dict[str, Path] = {}
+        self._unsynced: set[Path] = set()
         self._cursor = PieceCursor()
         wanted = options.rejects
         if wanted is not None and not wanted.parent.is_dir():
             raise DataError(f"--rejects {wanted}: there is no folder {wanted.parent}")
-        replaces = wanted is not None and wanted.is_file() and not (options.incremental or options.verify)
-        if wanted and replaces and any(file.path.exists() and wanted.samefile(file.path) for file in files):
+        existing = (file.path for file in files if file.path.exists())
+        if wanted is not None and wanted.is_file() and any(map(wanted.samefile, existing)):
             raise DataError(f"--rejects {wanted} would overwrite a file that is being imported")
 
     @property
     def paths(self) -> list[Path]:
-        return [Path(file.name) for file in self._files.values()]
+        return list(self._paths.values())
 
     def add(self, step: Step) -> None:
         """Rejects a piece's malformed lines, and its rows that have faults."""
-        source, current = step.source, None
-        for line, reason in step.rejected(self._cursor):
-            original, number = original_of(source.input, line.number)
-            line = line._replace(number=number)
-            self.count += 1
-            if len(self.first) < FIRST_REJECTS:
-                self.first.append(Reject(original.name, line.number, reason))
-            if self._only_counts:
-                continue
-            if original is not current:
-                current, (output, prefix) = original, self._output_for(original, step)
-            text = source.rejects_line(line, _as_one_cell(prefix + reason))
-            output.write(text.encode(errors="backslashreplace"))
+        located = (
+            (*original_of(step.source.input, line.number), line, why)
+            for line, why in step.rejected(self._cursor)
+        )
+        for original, lines in groupby(located, itemgetter(0)):
+            with self._output_for(original, step) as write:
+                for _, number, line, reason in lines:
+                    self.count += 1
+                    if len(self.first) < FIRST_REJECTS:
+                        self.first.append(Reject(original.name, number, reason))
+                    write(line._replace(number=number), reason)
 
-    def _output_for(self, original: Input, step: Step) -> tuple[BinaryIO, str]:
-        """The rejects file for an input, and what to put before each reason."""
+    @contextmanager
+    def _output_for(self, original: Input, step: Step) -> Iterator[Callable[[Line, str], object]]:
+        """A function that writes a line of this input, with its reason, to its rejects file."""
+        if self._only_counts:
+            yield lambda *_: None
+            return
+        source = step.source
         named = [(name, value) for name, value in original.tags if name not in self._options.tag]
         notes = [f"{quote(name, '')}={quote(value or '', '')}" for name, value in (*named, *original.columns)]
-        header = step.source.rejects_header([*step.conventions, *notes])
+        header = source.rejects_header([*step.conventions, *notes])
         prefix = f"with({'+'.join(notes)}) " if notes and notes[0] not in header else ""
         key = header + prefix
+        if self._names_inputs or original.member is not None:
+            prefix += f"in {original.name}: "
+        if key in self._paths and self._paths[key].exists():
+            output: BinaryIO = self._paths[key].open("ab")
+        else:
+            output = self._open(original, source.rejects_suffix, header, notes)
+        with output:
+            self._paths[key] = Path(output.name)
+            self._unsynced.add(self._paths[key])
+            _restrict(output, original)
+            yield lambda line, reason: output.write(
+                source.rejects_line(line, _as_one_cell(prefix + reason)).encode(errors="backslashreplace")
+            )
+
+    def _open(self, original: Input, suffix: str, header: str, notes: Sequence[str]) -> BinaryIO:
+        """Replaces only the file that ``--rejects`` names: somebody may be mending any other."""
         # A byte-order mark overrules --encoding, so the same command can import this file too.
         start = header.encode("utf-8-sig" if self._options.encoding else "utf-8")
-        if key not in self._files:
-            self._files[key] = self._open(original, step.source.rejects_suffix, start, notes)
-        _restrict(self._files[key], original)
-        return self._files[key], prefix + (f"in {original.name}: " if self._names_inputs else "")
-
-    def _open(self, original: Input, suffix: str, start: bytes, notes: Sequence[str]) -> BinaryIO:
-        """Replaces only the file that ``--rejects`` names: somebody may be mending any other."""
         create = partial(os.open, mode=_permissions(original))
         for path in self._candidates(original, suffix):
-            replaces = path == self._options.rejects and not (self._files or self._options.incremental)
+            replaces = path == self._options.rejects and not (self._paths or self._options.incremental)
             try:
                 output = open(path, "wb" if replaces else "xb", opener=create)  # noqa: SIM115
             except FileExistsError:
@@ -114,24 +133,30 @@ class Rejects:
 
     def flush(self) -> dict[str, tuple[str, int]]:
         """Puts the files on disk, and returns what `reopen` needs to go on from here."""
-        sizes = {}
-        for key, file in self._files.items():
-            file.flush()
-            if os.path.isfile(file.name):
-                os.fsync(file.fileno())
-                sizes[key] = os.path.abspath(file.name), file.tell()
-        return sizes
+        for path in filter(Path.is_file, self._unsynced):
+            sync(path)
+        self._unsynced.clear()
+        regular = {key: path for key, path in self._paths.items() if path.is_file()}
+        return {key: (os.path.abspath(path), path.stat().st_size) for key, path in regular.items()}
 
     def reopen(self, flushed: dict[str, tuple[str, int]], rejected: int) -> None:
         self.count = rejected
         for key, (path, size) in flushed.items():
             if os.path.isfile(path) and os.path.getsize(path) >= size:
                 os.truncate(path, size)
-                self._files[key] = open(path, "ab")  # noqa: SIM115
+                self._paths[key] = Path(path)
 
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+
+def is_rejects_file(name: str, options: Options) -> bool:
+    """Whether a file has the usual name of one, or an earlier run made it where ``--rejects`` says."""
+    if _NAME.search(name):
+        return True
+    wanted = options.rejects
+    if not (options.incremental and wanted and os.path.basename(name).startswith(wanted.stem)):
+        return False
+    with suppress(OSError), open(name, "rb") as file:
+        return noted_values(file.read(NOTES_BYTES)) is not None
+    return False
 
 
 def noted_values(start: bytes) -> dict[str, str | None] | None:
@@ -151,7 +176,7 @@ def _continues(path: Path, header: bytes, notes: Sequence[str]) -> bool:
     if not path.is_file():
         return not path.is_dir()
     with path.open("rb") as file:
-        start = file.read(len(header) + 4096)
+        start = file.read(len(header) + NOTES_BYTES)
         file.seek(max(path.stat().st_size - 1, 0))
         whole = file.read(1) == b"\n"
     return whole and start.startswith(header) and noted_values(start) == _values(notes)

@@ -4,18 +4,15 @@ It is a JSON object in the user's state folder, with a ``version``, the ``identi
 `Position`. Format 1 has the same keys, but counts pieces that were cut before small files were joined.
 """
 
-import hashlib
 import json
 import os
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import BinaryIO
 
 from iotpool.errors import DataError
+from iotpool.files import checksum, publish, state_path
 from iotpool.formats.input import Input
 from iotpool.importer.options import Options
 
@@ -80,21 +77,12 @@ class ResumeState:
         counts = asdict(position)
         state = {"version": counts.pop("version"), "identity": self._identity, "position": counts}
         draft = self.path.with_suffix(f".{os.getpid()}")
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+        draft.write_text(json.dumps(state), encoding="utf-8")
+        publish(draft, self.path.name)
 
     def remove(self) -> None:
         with suppress(OSError):  # A service may have no home folder.
             self.path.unlink()
-
-
-def state_path(kind: str, identity: str, suffix: str) -> Path:
-    """A file in the user's state folder."""
-    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "iotpool")
-    return folder / f"{kind}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]}{suffix}"
 
 
 def _identity_of(file: Input) -> str:
@@ -103,11 +91,3 @@ def _identity_of(file: Input) -> str:
             return f"{file.size}:{checksum(raw, 0, file.size):08x}"
     except OSError:
         return "unreadable"
-
-
-def checksum(file: BinaryIO, start: int, end: int, earlier: int = 0) -> int:
-    """The CRC-32 of a file up to ``end``, given that of the bytes before ``start``."""
-    file.seek(start)
-    while chunk := file.read(min(1 << 20, end - file.tell())):
-        earlier = zlib.crc32(chunk, earlier)
-    return earlier

@@ -3,16 +3,16 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from iotpool.client import Client
-from iotpool.errors import DataError
+from iotpool.errors import DataError, counted
 from iotpool.formats.input import Input
-from iotpool.importer.describe import counted, describe
+from iotpool.importer.describe import describe
 from iotpool.importer.folder import Folder, header_of
 from iotpool.importer.options import Options
 from iotpool.importer.reading import Step
@@ -60,7 +60,7 @@ class Run:
     def run(self, facts: ServerFacts, client: Client | None) -> ImportReport:
         """Without a client it only counts."""
         options = self._options
-        with closing(self._rejects), ExitStack() as stack:
+        with ExitStack() as stack:
             start = self._saved_position()
             self._read(facts, stack, joins=start.version > 1)
             start = self._checked(start)
@@ -186,6 +186,7 @@ class Run:
     def _note_stop(self, error: BaseException) -> None:
         report = self._report(self._sender.abort())
         if not self._stores or (isinstance(error, DataError) and not report.points):
+            vars(error).pop("report", None)  # The load may have left its own.
             return
         vars(error)["report"] = report
         error.add_note(
