@@ -10,7 +10,8 @@ import pytest
 
 from iotpool import RowRecord, SessionPool, Tablet
 from iotpool.importer import import_files
-from iotpool.schema import gaps, introspect
+from iotpool.load import Load
+from iotpool.schema import burst, gaps, introspect
 
 OLD = 1_600_000_000_000
 
@@ -55,6 +56,16 @@ def test_a_forced_file_is_filled_and_stays_a_file(place):
     report = place.pool.write_frame(pa.table({"time": [OLD], "b": [7.0]}), place.target, method="tsfile")
     assert (report.method, report.points) == ("tsfile", 1)
     assert place.read("a", "b") == [(OLD, 2.0, 7.0)]
+
+
+def test_a_new_column_is_filled_in_every_part_of_a_large_write(place, monkeypatch):
+    times = [OLD + row for row in range(6)]
+    for value in (1.0, 2.0):
+        place.pool.insert_tablet(Tablet(place.target, times, {"a": [value] * 6}))
+        flush(place)
+    monkeypatch.setattr(gaps, "_CELLS_A_PART", 1)
+    place.pool.insert_tablet(Tablet(place.target, times, {"b": [7.0] * 6}))
+    assert place.read("a", "b") == [(time, 2.0, 7.0) for time in times]
 
 
 def test_an_old_server_gets_the_same(old_place):
@@ -131,7 +142,7 @@ def test_only_gaps_in_stored_rows_are_read(place, user, reads, devices, is_root)
 def test_a_stream_into_an_empty_range_asks_once(place, reads, monkeypatch):
     place.create(a="DOUBLE", b="DOUBLE")
     questions, query = [], introspect.query
-    monkeypatch.setattr(gaps, "_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(burst, "_PAUSE_SECONDS", 60)
     monkeypatch.setattr(
         introspect, "query", lambda *args, **kw: questions.append(args[1]) or query(*args, **kw)
     )
@@ -162,3 +173,14 @@ def test_filling_does_not_undo_a_correction_that_a_crash_has_taken(crash_server)
         crash_server.start()
         pool.insert_record("root.gaps.d", RowRecord(OLD, {"b": 7.0}))
         assert [row[1:] for row in pool.query("SELECT a, b FROM root.gaps.d")] == [(2.0, 7.0)]
+
+
+def test_a_large_write_in_any_order_reads_none_of_its_own_rows(place, reads):
+    times = OLD + np.random.default_rng(0).permutation(400)
+    client = place.pool.client
+    with Load(client, window_bytes=1) as load:
+        for block in np.split(times, 4):
+            columns = {"a": np.ones(100), "b": np.where(block % 2, 1.0, np.nan)}
+            batches = [client.to_batch(Tablet(place.target, block, columns))]
+            load.add(batches, rows=100, again=batches.copy)
+    assert (reads, len(place.read("a"))) == ([], 400)

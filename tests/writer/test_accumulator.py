@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iotpool import DataError, DataType, RowRecord
-from iotpool.data.accumulate import RowAccumulator, RowLog, Sheets
+from iotpool.data.accumulate import RowAccumulator, RowLog, to_batches
 from iotpool.data.tags import TagOrder
 
 NOW = 1_700_000_000_000
@@ -51,20 +51,19 @@ def test_batches_store_what_the_rows_would_one_by_one(rows, table):
         key = frozenset(p for p in tags.items() if p[1] is not None) if table else f"root.a.d{device}"
         expected |= {(key, time, name): value for name, value in fields.items() if value is not None}
     log = made.take()
-    sheets = Sheets(RowLog.load(log.origins, log.layouts, log.dump()), table=table)
-    stored = stored_by(sheets.batches)
+    batches = to_batches(RowLog.load(log.origins, log.layouts, log.dump()), table)
+    stored = stored_by(batches)
     assert stored == expected
     assert all((type(stored[key]) is bool) == (value is True) for key, value in expected.items())
-    for batch in sheets.batches:
-        sources = sheets.log_rows(batch, np.arange(batch.rows))
-        assert batch.times.tolist() == [rows[row][1] for row in sources]
+    for batch in batches:
+        assert batch.times.tolist() == [rows[row][1] for row in batch.source]
 
 
 def test_each_device_has_its_own_types():
     made = accumulator()
     for device, value in [("i", 1), ("m", 1), ("m", 0.5), ("s", "on")]:
         made.write(f"root.a.{device}", NOW, {"v": value})
-    batches = Sheets(made.take(), table=False).batches
+    batches = to_batches(made.take(), False)
     assert {batch.device_keys()[0]: batch.columns[0].type for batch in batches} == {
         "root.a.i": DataType.INT64,
         "root.a.m": DataType.DOUBLE,
@@ -78,7 +77,7 @@ def test_sparse_rows_take_memory_in_proportion_to_their_values(table):
     for row in range(20_000):
         made.write("t" if table else "root.a.d", row, {f"f{row % 2000}": 1.0})
     tracemalloc.start()
-    batches = Sheets(made.take(), table=table).batches
+    batches = to_batches(made.take(), table)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(batch.points() for batch in batches) == 20_000
@@ -89,7 +88,7 @@ def test_the_last_attribute_wins_whatever_its_time():
     made = accumulator(table=True)
     for time, attributes in [(3, {"m": "a"}), (2, {"m": "b"}), (1, {"m": "a"}), (0, {"m": None})]:
         made.write("t", time, {"v": 1}, {"id": 1}, attributes)
-    (batch,) = Sheets(made.take(), table=True).batches
+    (batch,) = to_batches(made.take(), True)
     assert [label.value(0) for label in batch.devices.labels] == ["1", "a"]
 
 

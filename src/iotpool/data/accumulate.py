@@ -3,13 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from iotpool._core.rows.accumulator import Accumulator
 from iotpool._core.rows.rowlog import RowLog, device_of
 from iotpool._core.rows.transpose import to_batches
-from iotpool.data.batch import Batch
 from iotpool.data.names import column_names, declared_types, is_unicode, table_name
 from iotpool.data.rows import RowRecord
 from iotpool.data.tags import TagOrder, label_text, refuse_attributes
@@ -17,7 +13,7 @@ from iotpool.data.time import TimeConverter
 from iotpool.data.types import UNTYPED, Types
 from iotpool.errors import DataError
 
-__all__ = ["Labels", "Origin", "RowAccumulator", "RowLog", "Sheets", "device_of", "joined", "to_batches"]
+__all__ = ["Labels", "Origin", "RowAccumulator", "RowLog", "device_of", "joined", "to_batches"]
 
 Labels = tuple[tuple[str, str | None], ...]
 Origin = tuple[str, Labels, Labels]
@@ -83,17 +79,6 @@ def _storable(value: object, name: str) -> str | None:
     if text and not is_unicode(text):
         raise DataError("the text is not valid Unicode", column=name)
     return text
-
-
-class Sheets:
-    """The ``batches`` of a log, to be sent in order."""
-
-    def __init__(self, log: RowLog, *, table: bool) -> None:
-        self.batches = to_batches(log, table)
-
-    def log_rows(self, batch: Batch, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        """Where rows of one of the batches, or of any part or cast of one, are in the log."""
-        return np.asarray(batch.source[rows])
 
 
 def joined(logs: Iterable[RowLog]) -> RowLog:

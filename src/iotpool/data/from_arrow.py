@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from iotpool._core.columns.column import Column
 from iotpool._core.columns.time_converter import TimeConverter
-from iotpool.data.from_numpy import NATIVE_TYPES, read_numpy
+from iotpool.data.columns import NATIVE_TYPES, read_numpy
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 

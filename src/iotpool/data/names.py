@@ -4,7 +4,7 @@ import datetime
 import numbers
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from decimal import Decimal
 from functools import lru_cache
 
@@ -132,6 +132,12 @@ def device_path(prefix: str, *names: object) -> str:
             f"{prefix!r} is not a device path, which starts with 'root.'; for a table, name a database"
         )
     return tag_path(join_path(split_path(prefix)[1:]), [None] * len(names), names)
+
+
+@lru_cache(maxsize=16384)
+def device_identity(table: str, names: tuple[str, ...], tags: tuple[object, ...]) -> Hashable:
+    """A key for a table's device, whatever the order of its tags. A null tag is the same as one left out."""
+    return table, *sorted([tag for tag in zip(names, tags, strict=True) if tag[1] is not None])
 
 
 def series_name(target: str, name: str, *, table: bool) -> str:

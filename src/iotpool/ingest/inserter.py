@@ -22,9 +22,10 @@ from iotpool.protocol.status import NO_DATABASE, SEVERAL_ERRORS, UNCLASSIFIED, W
 from iotpool.protocol.structs import TSStatus
 from iotpool.protocol.tablets import Group, encode, is_small, without_null_rows
 from iotpool.query.statements import execute
+from iotpool.schema.burst import is_live
 from iotpool.schema.cache import SchemaCache, targets_of
 from iotpool.schema.cast import Prepared, prepare
-from iotpool.schema.gaps import GapFiller, Parts, is_live
+from iotpool.schema.gaps import GapFiller, Parts
 from iotpool.schema.rejected import RejectedCells
 from iotpool.schema.silent_casts import CastWatch
 

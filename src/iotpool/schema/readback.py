@@ -15,7 +15,7 @@ from iotpool._core.columns.sort import distinct_rows, group
 from iotpool._core.rpc.vector import Vector
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch, Column
-from iotpool.data.from_numpy import date_digits
+from iotpool.data.columns import date_digits
 from iotpool.data.names import backquote, sql_name, sql_path
 from iotpool.data.types import DataType
 from iotpool.query.result import decoded_pages
