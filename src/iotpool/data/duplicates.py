@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from iotpool._core.columns.dedupe import compare, number_moments, pick_cells, shared_times
 from iotpool.data.batch import Batch, Column, Devices
-from iotpool.data.names import tree_node
+from iotpool.data.names import device_identity, tree_node
 from iotpool.data.origin import Origin, Rows, Source, device_numbers, gather
 from iotpool.data.spill import SpillFile
 from iotpool.data.time import TimeConverter
@@ -114,11 +114,7 @@ def device_identities(batch: Batch) -> list[Hashable]:
     table, names = batch.devices.table, batch.devices.tag_names
     if table is None:
         return batch.device_keys()
-    order = sorted(range(len(names)), key=names.__getitem__)
-    return [
-        (table, *[(names[index], key[index]) for index in order if key[index] is not None])
-        for key in batch.device_keys()
-    ]
+    return [device_identity(table, names, key) for key in batch.device_keys()]
 
 
 class _Keys(NamedTuple):
