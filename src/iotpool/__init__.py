@@ -15,6 +15,7 @@ from iotpool.errors import (
     PoolClosed,
     PoolTimeout,
     ServerError,
+    TransientError,
     WriteError,
 )
 
@@ -53,6 +54,7 @@ __all__ = [
     "SessionPool",
     "Tablet",
     "TcpPool",
+    "TransientError",
     "WriteError",
     "Writer",
     "device_path",

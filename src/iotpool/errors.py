@@ -40,6 +40,10 @@ class AuthError(ServerError):
     """The login failed, or the user lacks a privilege."""
 
 
+class TransientError(ServerError):
+    """The server refused for a reason that may pass by itself, and went on doing so through the retries."""
+
+
 class PartialWrite(ServerError):
     """Some series were refused; the rest of the write is stored.
 

@@ -7,7 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iotpool import AuthError, DataError, OutcomeUnknown, PartialWrite, ServerError, SessionPool, Tablet
+from iotpool import (
+    AuthError,
+    DataError,
+    OutcomeUnknown,
+    PartialWrite,
+    ServerError,
+    SessionPool,
+    Tablet,
+    TransientError,
+)
 from iotpool.protocol import structs
 from iotpool.protocol.messages import BINARY, COMPACT
 from iotpool.protocol.status import Status
@@ -165,3 +174,13 @@ def test_advice_for_many_rows_is_read_exactly(encoding, runs):
     parts = [part for part, count in runs for _ in range(count)]
     sent = status(400, "advice", parts=parts, advice=("b", 3), need_retry=False)
     assert encoding.decode(encoding.encode("insertTablet", 2, 0, sent)) == ("insertTablet", sent)
+
+
+def test_a_lack_of_regions_is_told_soon_and_with_advice(mock, monkeypatch):
+    monkeypatch.setattr("iotpool.cluster.retry._NO_REGION_SECONDS", 0.1)
+    mock.default = 906
+    with (
+        SessionPool(mock.url, retry_timeout=600) as pool,
+        pytest.raises(TransientError, match="enlarge its heap"),
+    ):
+        write_one(pool)

@@ -67,6 +67,14 @@ class Executor:
         """Whether all connections to some server have broken, so that it may be restarting."""
         return any(node.is_cut_off for node in self.cluster.nodes.values())
 
+    def is_unbroken_since(self, restarts: int) -> bool:
+        """Whether `restarts` still has this value and no server is cut off. Every insert asks."""
+        for node in self.cluster.nodes.values():
+            if node.is_cut_off:
+                return False
+            restarts -= node.restarts
+        return not restarts
+
     def look_for_losses(self) -> None:
         """Brings `is_cut_off` up to date. It looks at every socket, but sends nothing."""
         for node in self.cluster.nodes.values():

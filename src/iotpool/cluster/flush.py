@@ -9,10 +9,10 @@ from iotpool.cluster.discovery import short_result
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.retry import is_transient
 from iotpool.data.names import sql_name, sql_path
-from iotpool.errors import AuthError, ServerError
+from iotpool.errors import AuthError, ServerError, TransientError
 from iotpool.protocol import versions
 from iotpool.protocol.connection import Connection
-from iotpool.protocol.status import NO_DATABASE, NO_PERMISSION, TransientError
+from iotpool.protocol.status import NO_DATABASE, NO_PERMISSION
 
 # A cluster flushes every node that it can reach, and names the others in the text of its refusal.
 _FAILED_NODE = re.compile(

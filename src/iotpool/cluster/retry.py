@@ -3,8 +3,16 @@
 import logging
 from time import monotonic, sleep
 
-from iotpool.errors import AuthError, ConnectError, Error, OutcomeUnknown, PoolClosed, PoolTimeout
-from iotpool.protocol.status import NO_PERMISSION, NO_REGION, NOT_LOGGED_IN, TransientError
+from iotpool.errors import (
+    AuthError,
+    ConnectError,
+    Error,
+    OutcomeUnknown,
+    PoolClosed,
+    PoolTimeout,
+    TransientError,
+)
+from iotpool.protocol.status import NO_PERMISSION, NO_REGION, NOT_LOGGED_IN
 
 log = logging.getLogger("iotpool.calls")
 

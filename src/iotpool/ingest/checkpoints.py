@@ -86,7 +86,7 @@ class Checkpointer:
         """Whether a crash may have taken rows that have not been restored yet. It sends nothing."""
         executor = self._executor
         executor.look_for_losses()
-        return bool(self.log) and (executor.is_cut_off or executor.restarts != self.log.restarts)
+        return bool(self.log) and not executor.is_unbroken_since(self.log.restarts)
 
     def recover(self, deadline: float | None = None) -> None:
         """Restores what a crash has taken. With no sign of a restart it does nothing."""

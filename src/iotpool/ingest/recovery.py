@@ -14,6 +14,7 @@ A row proves that only if it is new: one that was sent a second time is there wh
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from datetime import date
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,8 +23,9 @@ from numpy.typing import NDArray
 
 from iotpool._core.columns.dedupe import take
 from iotpool.cluster.retry import is_transient
-from iotpool.data.batch import Batch
+from iotpool.data.batch import Batch, Column
 from iotpool.data.time import PER_SECOND
+from iotpool.data.types import DataType
 from iotpool.errors import AuthError, OutcomeUnknown, ServerError
 from iotpool.ingest.failures import KEPT_ROWS, FailedRow, Failure, count_rows
 from iotpool.ingest.inserter import Inserter
@@ -71,6 +73,7 @@ class Recovery:
         self._inserter_for, self._is_last_try = inserter_for, is_last_try
         self._entries = [entry for entry in unflushed.entries() if entry.request]
         self._batches, self._starts = to_batches(self._entries)
+        self._precision = precision
         self._ticks_a_second, self._began_at = PER_SECOND[precision], unflushed.began_at
         self._times, self._devices = np.zeros((2, self._starts[-1]), np.int64)
         self._is_in_new_series = np.zeros(len(self._times), np.bool_)
@@ -133,7 +136,7 @@ class Recovery:
                 "the server has restarted, and does not show these rows as they were written. A crash may"
                 " have taken them, or another client changed them; to be sure, write them again"
             )
-            _report(batch, np.arange(batch.rows), OutcomeUnknown(reason))
+            self._report(batch, np.arange(batch.rows), OutcomeUnknown(reason))
         for name, cells_to_forget in settled.items():
             self._void(name, cells_to_forget)
         for batch in self._parts(lost):
@@ -282,8 +285,18 @@ class Recovery:
             if getattr(rejected.error, "code", None) != EXPIRED:  # Past its TTL, it would be gone anyway.
                 is_rejected = np.isin(batch.row_numbers(), rejected.rows)
                 cells = batch.select([batch.names.index(name) for name in rejected.batch.names])
-                _report(cells, np.flatnonzero(is_rejected), rejected.error)
+                self._report(cells, np.flatnonzero(is_rejected), rejected.error)
         owner.on_resent(batch.rows)
+
+    def _report(self, batch: Batch, places: _Positions, error: Exception) -> None:
+        """``places`` count rows in the batch's own order."""
+        devices = np.repeat(batch.runs[:, 0], batch.runs[:, 2] - batch.runs[:, 1])
+        pairs = np.column_stack([batch.row_numbers(), devices])[places]
+        for start in range(0, len(pairs), KEPT_ROWS):
+            some = pairs[start : start + KEPT_ROWS]
+            target = batch.devices.table or batch.devices.keys[some[0, 1]]
+            rows = partial(_failed_rows, batch, some, error, self._precision)
+            batch.source.owner.on_failure(Failure(error, len(some), target, rows))
 
 
 def _identity(batch: Batch, key: Any) -> Hashable:
@@ -293,25 +306,23 @@ def _identity(batch: Batch, key: Any) -> Hashable:
     return frozenset(tag for tag in zip(batch.devices.tag_names, key, strict=True) if tag[1] is not None)
 
 
-def _report(batch: Batch, places: _Positions, error: Exception) -> None:
-    """``places`` count rows in the batch's own order."""
-    devices = np.repeat(batch.runs[:, 0], batch.runs[:, 2] - batch.runs[:, 1])
-    pairs = np.column_stack([batch.row_numbers(), devices])[places]
-    for start in range(0, len(pairs), KEPT_ROWS):
-        some = pairs[start : start + KEPT_ROWS]
-        target = batch.devices.table or batch.devices.keys[some[0, 1]]
-        rows = partial(_failed_rows, batch, some, error)
-        batch.source.owner.on_failure(Failure(error, len(some), target, rows))
-
-
-def _failed_rows(batch: Batch, pairs: _Positions, error: Exception) -> list[FailedRow]:
+def _failed_rows(batch: Batch, pairs: _Positions, error: Exception, precision: str) -> list[FailedRow]:
     devices, failed = batch.devices, []
     for row, device in pairs.tolist():
         cells = zip(batch.names, batch.columns, strict=True)
-        fields = {name: value for name, column in cells if (value := column.value(row)) is not None}
+        fields = {
+            name: _value(column, row, precision) for name, column in cells if column.value(row) is not None
+        }
         key = devices.keys[device]
         tags = dict(zip(devices.tag_names, key, strict=True)) if devices.table else {}
         failed.append(
             FailedRow(devices.table or key, int(batch.times[row]), fields, tags, {}, (*fields,), error)
         )
     return failed
+
+
+def _value(column: Column, row: int, precision: Any) -> Any:
+    value = column.value(row)
+    if column.type == DataType.DATE:
+        return date(value // 10_000, value // 100 % 100, value % 100)
+    return np.datetime64(value, precision) if column.type == DataType.TIMESTAMP else value

@@ -141,8 +141,7 @@ class UnflushedLog:
                     self._changed.notify_all()
 
     def _append(self, request: bytes, database: str | None, devices: Iterable[str], owner: Owner) -> None:
-        executor = self._executor
-        is_before_restart = not executor.is_cut_off and executor.restarts == self.restarts
+        is_before_restart = self._executor.is_unbroken_since(self.restarts)
         entry = Entry(request, database, owner, time.time(), is_before_restart)
         with self._lock:
             before = self.size

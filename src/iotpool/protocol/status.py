@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from iotpool.errors import AuthError, ServerError
+from iotpool.errors import TransientError as TransientError
 from iotpool.protocol.address import Address
 
 UNCLASSIFIED = 301
@@ -25,7 +26,27 @@ _AUTH = frozenset({801, NO_PERMISSION, 804, 820, 822})
 _QUOTAS = frozenset({1700, 1701, 1702, 1703, 1704, 1705})
 # Trouble of a node, a region or the network. The server does not flag all of these.
 _TRANSIENT = _QUOTAS | frozenset(
-    {306, 600, 602, 605, 606, 610, 611, 708, 713, 717, 721, 722, NOT_LOGGED_IN, 901, 904, 906, 907, 1003, 1103}
+    {
+        306,
+        600,
+        602,
+        605,
+        606,
+        610,
+        611,
+        708,
+        713,
+        717,
+        721,
+        722,
+        NOT_LOGGED_IN,
+        901,
+        904,
+        906,
+        907,
+        1003,
+        1103,
+    }
 )
 # Faults of the request itself, which a node that is read-only or starting flags along with all else.
 _LASTING = _AUTH | {500, 507, 508, 509, 550, 607, 609, 615, 616, 620, 700, 701, 712, 715, 719, 720}
@@ -36,10 +57,9 @@ _SERVER_TROUBLE = re.compile(
     "no detailed failure reason in QueryStateMachine|Fail to connect to any config node"
     "|executing get(OrCreate)?(Data|Schema)Partition"
 )
-
-
-class TransientError(ServerError):
-    """A refusal that may pass by itself, and that outlasted the retries."""
+_NO_REGION_ADVICE = (
+    ". If this lasts, the server has no room for another region: drop a database, or enlarge its heap"
+)
 
 
 class Status:
@@ -54,7 +74,7 @@ class Status:
         self.message: str = struct.message or ""
         self._failures = list(_failures(struct))
         self.ok = not self._failures
-        self.failure_codes = {failure.code for failure in self._failures}
+        self.failure_codes = set(map(_code, self._failures))
         # One transient part is enough: its rows are missing, whatever became of the others.
         self.retriable = any(_may_pass(failure, struct.needRetry) for failure in self._failures)
 
@@ -76,7 +96,8 @@ class Status:
         codes = self.failure_codes
         code = next(iter(codes)) if len(codes) == 1 else self.code
         kind = TransientError if self.retriable else AuthError if codes <= _AUTH else ServerError
-        return kind("; ".join(reasons), code=code)
+        advice = _NO_REGION_ADVICE if code == NO_REGION else ""
+        return kind("; ".join(reasons) + advice, code=code)
 
     def require_ok(self) -> None:
         if not self.ok:
@@ -98,6 +119,14 @@ def _failures(struct: Any) -> Iterator[Any]:
     told_by_parts = struct.code == SEVERAL_ERRORS and struct.subStatus
     if struct.code not in _SUCCESS and not told_by_parts:
         yield struct
+
+
+def _code(failure: Any) -> int:
+    """Older servers give a missing privilege no code of its own."""
+    is_denial = failure.code == UNCLASSIFIED and "No permissions for this operation" in (
+        failure.message or ""
+    )
+    return NO_PERMISSION if is_denial else int(failure.code)
 
 
 def _may_pass(failure: Any, is_request_flagged: bool | None) -> bool:
