@@ -177,6 +177,7 @@ def test_a_bad_item_does_not_take_its_list_with_it():
         (("farm/t1/" + "x" * 1000, 1), "longer than"),
         (b"\xff\xfe\x00", "UTF-8"),
         (b"\x01\x02", "binary"),
+        (b"a=1\nb=2", "not line protocol"),
         (("other/topic", 1), "fits no --topic"),
         (("farm/root/data", 1), "reserved"),
     ],
@@ -220,3 +221,4 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dic
 def test_every_message_is_a_row_or_a_reject_or_counted_as_skipped(payload, table, tags):
     result = decode(payload, table=table, tags=tags)
     assert result.fields or result.rejects or result.skipped
+    assert "itself failed" not in result.reasons

@@ -121,7 +121,7 @@ class Decoder:
         for route in routes:
             try:
                 route.reader.read(route, payload, retained)
-            except ValueError as error:
+            except Exception as error:  # Unacknowledged, the message would come again after each restart.
                 self.on_reject(Reject(topic, _reason(error), payload))
 
     def _find_routes(self, topic: str) -> list[_Route]:
@@ -187,7 +187,10 @@ class _Reader:
         points, faults = read_points(payload.decode("utf-8-sig").encode())
         if self._format == "auto" and not points and route.field is not None:
             return False
+        if faults and not points:
+            raise DataError(f"the payload is not line protocol: {REASONS[faults[0][1]]}")
         self._note_structure(route)
+        self._decoder.skipped += not points
         for line, verdict in faults:
             self._decoder.on_reject(Reject(route.topic, REASONS[verdict], line))
         for line, measurement, tags, fields, time in points:
@@ -412,8 +415,10 @@ class _MarkedText(str):
     """A string of line protocol, which is text whatever it looks like."""
 
 
-def _reason(error: ValueError) -> str:
-    return "the payload is not valid UTF-8 text" if isinstance(error, UnicodeError) else str(error)
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "the payload is not valid UTF-8 text"
+    return str(error) if isinstance(error, ValueError) else f"iotpool itself failed: {error!r}"
 
 
 def _renamed(members: dict[str, Any], names: Sequence[str | None]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ WINDOW = 1000
 
 _FOREVER = 0xFFFFFFFF
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_MOST_BYTES = 4 << 20
+_MOST_BYTES = 512 << 10  # As rows, payloads can take fifty times their size.
 _UPKEEP_SECONDS = 0.5
 _GOODBYE_SECONDS = 2.0
 _UNUSED_FILTER = "iotpool/unused"
