@@ -46,9 +46,11 @@ class Joined:
         start = 0
         for part in self.parts:
             own = device_numbers[start : start + part.rows]
-            for key, (_, begin, end) in zip(part.device_keys(), part.runs.tolist(), strict=True):
-                rows = slice(begin, end) if part.order is None else part.order[begin:end]
-                own[rows] = numbers.setdefault(key, len(numbers))
+            of_runs = [numbers.setdefault(key, len(numbers)) for key in part.device_keys()]
+            if len(of_runs) == 1:
+                own[:] = of_runs[0]
+            else:
+                own[part.row_numbers()] = np.repeat(of_runs, part.runs[:, 2] - part.runs[:, 1])
             start += part.rows
         devices = Devices(
             first.devices.table, list(numbers), first.devices.tag_names, self._attributes(numbers)

@@ -79,10 +79,11 @@ class Inserter:
     def submit(self, prepared: Prepared, sender: Sender | None, on_done: OnDone) -> None:
         """Returns with the last requests still in flight, if there is a ``sender`` and there are several."""
         if prepared.creates:
-            new = prepared.new_series
-            self._log.note_created(
-                {target: frozenset(part.names) for part in new for target in targets_of(part)}
-            )
+            new = {
+                target: frozenset(part.names) for part in prepared.new_series for target in targets_of(part)
+            }
+            self._log.note_created(new)
+            self.casts.expect_new_series(new)
         groups = self.requests(prepared.batches)
         first = list(itertools.islice(groups, 2))
         if sender is not None and sender.is_idle and len(first) < 2:

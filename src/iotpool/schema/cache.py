@@ -46,6 +46,7 @@ class Entry:
     expires: float
     checked_for_wide: float = -_RECENT  # when it was last looked up for an integer that a DOUBLE would round
     aligned: bool | None = None  # known only once an old server has refused the other kind
+    is_ordinary: bool = False  # as `find_series` found it, which spares a load a listing of its own
     template: _Types = ()  # what a device template will make of the series that are still missing
 
 
@@ -181,7 +182,8 @@ class SchemaCache:
         self, executor: Executor, paths: Sequence[str], names: Sequence[str]
     ) -> dict[str, Entry]:
         now, asked, generation = monotonic(), set(names), self._generation
-        found = find_series(executor, paths, names) if names else {path: {} for path in paths}
+        ordinary: set[str] = set()
+        found = find_series(executor, paths, names, ordinary) if names else {path: {} for path in paths}
         fetched, expiries = {}, {}
         for path, fields in found.items():
             fetched[path] = series = _series_by_type_names(tuple(fields.items()))
@@ -196,6 +198,8 @@ class SchemaCache:
         entries = self._store(fetched, self._templates, generation)
         for path, expires in expiries.items():
             entries[path].expires = expires
+        for path in ordinary:
+            entries[path].is_ordinary = True
         return entries
 
     def _renew_templates(self, executor: Executor) -> None:

@@ -38,10 +38,15 @@ def describe_table(executor: Executor, table: str, *, or_hidden: bool = True) ->
         raise
 
 
-def find_series(executor: Executor, paths: Sequence[str], names: Sequence[str] | None) -> Fields:
-    """For each device, at least those of ``names`` that exist, be they aliases. For None, all but aliases."""
+def find_series(
+    executor: Executor, paths: Sequence[str], names: Sequence[str] | None, ordinary: set[str] | None = None
+) -> Fields:
+    """For each device, at least those of ``names`` that exist, be they aliases. For None, all but aliases.
+
+    ``ordinary`` gets the devices whose series were all seen to have default encodings, and no alias.
+    """
     found: Fields = {path: {} for path in paths}
-    in_doubt = paths if len(paths) <= FEW_DEVICES else list(_list_families(executor, found, names))
+    in_doubt = paths if len(paths) <= FEW_DEVICES else list(_list_families(executor, found, names, ordinary))
     step = max(1, min(_DEVICES_A_QUERY, _SERIES_A_QUERY // (len(names) if names else _FEW_NAMES)))
     for start in range(0, len(in_doubt), step):
         for series, type_name in _header(executor, map(sql_path, in_doubt[start : start + step]), names):
@@ -61,7 +66,9 @@ def families(paths: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
         yield pattern, [path for path, _ in family]
 
 
-def _list_families(executor: Executor, found: Fields, names: Sequence[str] | None) -> Iterator[str]:
+def _list_families(
+    executor: Executor, found: Fields, names: Sequence[str] | None, ordinary: set[str] | None
+) -> Iterator[str]:
     """Lists whole families of devices into ``found``, and yields the devices that this left in doubt."""
     for pattern, paths in families(found):
         if len(paths) <= FEW_DEVICES:
@@ -69,14 +76,23 @@ def _list_families(executor: Executor, found: Fields, names: Sequence[str] | Non
             continue
         # A few devices of a vast family are quicker to ask for by name.
         limit = 4 * len(paths) * (len(names) if names else _FEW_NAMES) + 1000
-        listed = 0
+        listed, is_ordinary = 0, True
         for row in query(executor, f"SHOW TIMESERIES {pattern}.* LIMIT {limit}", resend=True):
             listed += 1
             _note(found, row[0], row[3], alias=row[1] if names else None)
+            is_ordinary = is_ordinary and _is_ordinary(row)
+        if ordinary is not None and is_ordinary and listed < limit:
+            ordinary.update(path for path in paths if found[path])
         # SHOW hides series from a user who may only write to them; SELECT does not.
         may_hide = executor.settings.username != "root"
         if listed == limit or (may_hide and (listed or _header(executor, [pattern], names, "SLIMIT 1"))):
             yield from (path for path in paths if not (names and found[path].keys() >= set(names)))
+
+
+def _is_ordinary(row: Row) -> bool:
+    """Whether a row of SHOW TIMESERIES has no alias or deadband, is no view, and is kept as by default."""
+    is_exact = row[4] == "GORILLA" or row[3] not in ("FLOAT", "DOUBLE")
+    return is_exact and (row[1], row[5], row[8], row[10]) == (None, "LZ4", None, "BASE")
 
 
 def _header(

@@ -72,11 +72,16 @@ class CastWatch:
         self._writes: dict[tuple[str | None, bool], dict[Columns, _Writes]] = defaultdict(dict)
         self._expires, self._has_created = math.inf, False
         self._lifetime = lifetime(0)
+        self._growing: set[str] = set()
 
     @property
     def is_due(self) -> bool:
         """True after writes that made series, and when the oldest write is as old as a lookup may get."""
         return self._has_created or monotonic() > self._expires
+
+    def expect_new_series(self, targets: Iterable[str]) -> None:
+        """The next writes to these make series, even if a lookup should meanwhile find them made."""
+        self._growing.update(targets)
 
     def note_batches(self, database: str | None, batches: Iterable[Batch], *, creates: bool) -> None:
         """Notes batches that the server has acknowledged."""
@@ -92,7 +97,9 @@ class CastWatch:
             if batch.rows:
                 columns = _shared_columns(batch.names, tuple(types))
                 times = batch.spans().ravel().tolist()
-                self.note(database, columns, targets_of(batch), min(times), max(times), creates)
+                targets = targets_of(batch)
+                is_new = creates or not self._growing.isdisjoint(targets)
+                self.note(database, columns, targets, min(times), max(times), is_new)
 
     def note(
         self,
@@ -124,7 +131,7 @@ class CastWatch:
             return None
         with self._lock:
             unchecked = list(self._writes.pop((executor.database, True), {}).items())
-            self._has_created = False
+            self._has_created, self._growing = False, set()
             if not if_due or monotonic() > self._expires:
                 unchecked += self._writes.pop((executor.database, False), {}).items()
                 self._expires, self._lifetime = math.inf, lifetime(len(schema.entries))
