@@ -55,7 +55,7 @@ def test_the_plan_names_what_is_skipped(read, any_piece_size):
 
 
 @pytest.mark.parametrize(
-    "footer", ["Exported by the logger", "\nEND", "(2 rows)", "Average,2", "\nlegend,text"]
+    "footer", ["Exported by the logger", "\nEND", "(2 rows)", "Average,2", "\nlegend,text", "\n1 = good"]
 )
 def test_a_footer_is_skipped(read, footer, any_piece_size):
     outcome = read(f"time,flow\n{ROWS}{footer}\n")

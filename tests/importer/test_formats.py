@@ -381,3 +381,5 @@ def test_a_sheets_time_of_day_may_be_the_end_of_the_day(read):
     day, clock = datetime.datetime(2024, 3, 1), datetime.datetime(1899, 12, 30)
     rows = [["Date", "Time", "v"], *([day, clock + datetime.timedelta(hours=hours), 1] for hours in (12, 24))]
     assert read(workbook({"Data": rows})).times == [T2 - 43_200_000, T2]
+    sentinel = clock + datetime.timedelta(days=1)
+    assert read(workbook({"Data": [["time", "due"], [day, sentinel]]}))["due"] == ["1900-01-01"]

@@ -292,6 +292,7 @@ def test_a_column_of_hours_belongs_to_the_date(read):
     with pytest.raises(DataError, match="--time day,Hour or --time day"):
         read("day,Hour,v\n2024-01-31,6,1\n")
     assert read("day,Hour,v\n2024-01-31,6,1\n", time=["day", "hour"]).times == [DAY + 6 * hour]
+    assert read("date,HR\n2024-01-31,65\n").points == {"HR": {DAY: 65}}
     outcome = read("date,hour,minute,v\n2024-01-31,6,30,1\n2024-01-31,24,0,2\n")
     assert outcome.points == {"v": {DAY + 13 * hour // 2: 1, DAY + 24 * hour: 2}}
 

@@ -247,6 +247,8 @@ def test_codes_in_quotes_stay_text_beside_bare_numbers(read, any_piece_size):
     outcome = read('time,lot,price,n\n1,"5E10","1.5",2e3\n2,"77","2",1e3\n')
     assert (outcome["lot"], outcome["price"], outcome["n"]) == (["5E10", "77"], [1.5, 2], [2000, 1000])
     assert read('"time","n"\n"1","2E3"\n')["n"] == [2000]
+    with pytest.raises(DataError, match=r"'lot' has 1\.10 in quotes.*--type lot=STRING"):
+        read('time,lot,mass\n1,"1.10",5\n')
 
 
 def test_excels_wrapping_of_digits_is_taken_off(read):
@@ -260,6 +262,7 @@ def test_excels_wrapping_of_digits_is_taken_off(read):
         (["3,5 bar", "", "4 bar", "-0,25 bar"], {}, [3.5, 4, -0.25]),
         (["55%", "56%"], {}, [55, 56]),
         (["1.5A", "2A"], {}, [1.5, 2]),
+        (["1.5 sccm", "2 sccm"], {}, [1.5, 2]),
         (["1A", "2A"], {}, ["1A", "2A"]),
         (["1 Open", "2 Shut"], {}, ["1 Open", "2 Shut"]),
         (["7 pallets", "8 pallets"], {"types": {"v": "DOUBLE"}}, [7, 8]),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from iotpool._core.text.parse_time import Form
 
-HOUR_NAME = re.compile(r"(?i)hour|hr|hh|stunde|heure|hora|ora|uur|hour[ _]?(of[ _]?day|ending|beginning)")
+HOUR_NAME = re.compile(r"(?i)(?:(hour|stunde|heure|hora)|hr|hh?|he|uhr|ora|uur)(?:[ _(\[].*|ending|ofday)?")
 
 _MINUTE_NAME = re.compile(r"(?i)minute|minuto|mm")
 _NAMES_BY_RANK = {
@@ -71,6 +71,8 @@ class Sample(NamedTuple):
     #: Whether they are rising numbers that could count time since 1970.
     is_epoch: bool = False
     repeats: bool = False
+    #: Whether they are numbers from 0 to 24.
+    could_be_hours: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -92,7 +94,7 @@ def text_candidates(names: Sequence[str], sample: Callable[[str], Sample]) -> li
     dates = [name for name in samples if samples[name].form == Form.DATE]
     # The name counts most. Among equal names: a date with a time of day, a time, a date, a number.
     scores: dict[tuple[str, ...], float] = {}
-    for name, (form, first, is_epoch, _) in samples.items():
+    for name, (form, first, is_epoch, *_) in samples.items():
         others = [date for date in dates if date != name]
         if form == Form.CLOCK or (form == Form.DATE and others and _DOTTED_CLOCK.fullmatch(first)):
             scores |= {(date, name): ranks[date] + ranks[name] / 4 + 1 for date in others}
@@ -115,15 +117,15 @@ def _choices_beside(date: str, samples: Mapping[str, Sample]) -> list[tuple[str,
     # A daily logger's TIMESTAMP is at midnight, and its other times are those of the day's extremes.
     is_daily = time_name_rank(date) == 3 and ":" in own.first and not own.repeats
     choices: list[tuple[str, ...]] = []
-    for name, (form, first, is_epoch, _) in samples.items():
-        is_number = form in (Form.INTEGER, Form.FRACTION)
+    for name, (form, first, is_epoch, _, could_be_hours) in samples.items():
         if form > Form.DATE or (is_epoch and time_name_rank(name)):
             choices += [] if is_daily else [(name,)]
-        elif is_number and HOUR_NAME.fullmatch(name):
+        elif could_be_hours and (hour := HOUR_NAME.fullmatch(name)):
             choices.append((date, name, *filter(_MINUTE_NAME.fullmatch, samples)))
-            if own.repeats:  # The date alone would put several rows at one time.
+            # The date alone would put several rows at one time. A short name may be a height or a humidity.
+            if own.repeats and hour[1]:
                 return choices[-1:]
-        elif is_number and time_name_rank(name) == 3:
+        elif form in (Form.INTEGER, Form.FRACTION) and time_name_rank(name) == 3:
             choices.append((date, name))
         elif form == Form.UNREADABLE and (_LIKE_CLOCK.match(first) or time_name_rank(name) == 3):
             return [(date, name)]  # It is better to say that it cannot be read than to store at midnight.

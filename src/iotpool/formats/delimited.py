@@ -184,13 +184,6 @@ class DelimitedSource(SourceWithHeader):
         quoting = ", IoTDB's quoting" if self.iotdb else ""
         return f"text separated by {SEPARATORS.get(self.separator, repr(self.separator))}{quoting}"
 
-    @property
-    def body_start(self) -> int | None:
-        if not self.appendable:
-            return None
-        lines = self.input.start(4 * self._body[0] + 16).splitlines(keepends=True)
-        return sum(map(len, lines[: self._body[1] - 1]))
-
     def header_text(self) -> str:
         """The file's own line where it has all the names, since its quotes say how text is written."""
         if self._renamed or len(self.header.rows) != 1:

@@ -28,6 +28,8 @@ def open_sources(file: Input, options: ReadOptions, stack: ExitStack) -> list[So
 def _open(file: Input, options: ReadOptions, stack: ExitStack) -> list[Source]:
     # Some readers load large libraries, and so are imported only when they are needed.
     start = file.start()
+    if start.strip() == b"[]":
+        return []
     if start.startswith(_WORKBOOKS):
         from iotpool.formats.excel import ExcelSource
 

@@ -29,8 +29,9 @@ _UNCOMPUTED_CELL = re.compile(
     rb"\s*(?:<v ?/>|<v></v>)?\s*</c>"
 )
 _UNCOMPUTED = Typed("#FORMULA")
-# A time of day of 24:00 is the number 1, which as a date is this one.
-_DAY_ONE = datetime.date(1900, 1, 1)
+# A time of day of 24:00 is the number 1, which calamine gives as this date.
+_DAY_ONE = "1900-01-01"
+_CLOCK = re.compile(r"\d\d:\d\d:")
 
 _NumberedRow = tuple[int, list[str]]
 
@@ -82,12 +83,17 @@ class ExcelSource(SourceWithHeader):
             rows = chain(
                 sheet.iter_rows(preserve_errors=True) if sheet.height else (), repeat([""] * sheet.width)
             )
+            above = [""] * sheet.width
             for number, cells in enumerate(islice(rows, self._height), 1):
                 row = [_spelled(cell) for cell in cells]
                 for column in formulas.get(number, ()):
                     if 0 <= column - first_column < len(row):
                         row[column - first_column] = _UNCOMPUTED
+                for place, cell in enumerate(row) if _DAY_ONE in row else ():
+                    if cell == _DAY_ONE and _CLOCK.match(above[place]):
+                        row[place] = Typed("24:00:00")
                 if any(row):
+                    above = row
                     yield number, row
             self._loaded = None
 
@@ -195,7 +201,7 @@ def _spelled(cell: Any) -> str:
         return cell.strip()
     if isinstance(cell, bool):
         return "true" if cell else "false"
-    if cell in (_DAY_ONE, datetime.timedelta(days=1)):
+    if cell == datetime.timedelta(days=1):
         return Typed("24:00:00")
     if isinstance(cell, datetime.date | datetime.time):
         return Typed(cell.isoformat())

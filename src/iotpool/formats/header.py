@@ -34,6 +34,8 @@ _MAX_OPTIONAL = 16
 # What SQL shells draw below a header, Markdown's fence, and the mark with which DOS ends a file.
 _DECORATION = "-=+` \x1a"
 _AROUND_NAMES = '\ufeff"# '
+# The lines of a footer that begin with a number or have one: "1 = good", "Total,42", "(3 rows)".
+_LEGEND = re.compile(r"\d{1,4} ?[=:)-] +[^\W\d]")
 _SUMMARY = re.compile(
     r"(?i)((grand )?totals?|sum|summe|gesamt|average|avg|mean|min(imum)?|max(imum)?|count):?$"
     r"|\(?\d+ (rows?|records?|lines?)\b"
@@ -169,16 +171,19 @@ class SourceWithHeader(Source):
         is_comment = text.startswith(("#", "//"))
         cells = self.cells_of(text.lstrip("#/ ") if is_comment else text) or [""]
         in_anchor = "".join(cells[self.header.anchor : self.header.anchor + 1])
-        if _SUMMARY.match(next(filter(None, cells), "")) and not any(map(_TIME.match, cells)):
+        label = next(filter(None, cells), "")
+        if _SUMMARY.match(label) and not (_shape(in_anchor) or any(map(_TIME.match, cells))):
             return LineKind.PROSE
-        if in_anchor[:1].isdigit() or _TIME.match(in_anchor):
+        if _TIME.match(in_anchor) or (in_anchor[:1].isdigit() and not _LEGEND.match(in_anchor)):
             return LineKind.DATA
         words = [_plain(cell) for cell in cells[: _width(cells)]]
         if words == self._plain_names:
             return LineKind.HEADER
         if is_comment and len(cells) != len(self.names):
             return LineKind.COMMENT
-        if len(words) > 1 and (time_name_rank(in_anchor) > 1 or self._time_names.intersection(words)):
+        # Between spaces, "time" is a word like any other unless it stands where the times do.
+        has_time_name = self.separator != " " and self._time_names.intersection(words)
+        if len(words) > 1 and (has_time_name or time_name_rank(in_anchor) > 1):
             return LineKind.OTHER_HEADER
         if any(map(_NUMBER.match, cells)):
             return LineKind.DATA
@@ -242,11 +247,8 @@ class _Sample:
         if self._has_row_names(names, examples):
             names.insert(0, "")
         body = place + 1
-        while (
-            body <= place + _MAX_UNIT_ROWS
-            and body < len(self._rows)
-            and self._is_units(body, place, examples)
-        ):
+        end = min(body + _MAX_UNIT_ROWS, len(self._rows))
+        while body < end and self._is_units(body, place, examples):
             body += 1
         return self._header(names, range(place, place + 1), body)
 
@@ -268,12 +270,10 @@ class _Sample:
         (place,), rows = header.rows, self._rows
         named = [name for name in header.names if name]
         repeats = len(set(named)) < len(named)
-        gaps = any(
-            below and not name for name, below in zip(header.names[1:], header.units[1:], strict=False)
-        )
-        uppers = (
-            [place] if (repeats or gaps) and header.units and not any(map(_UNIT.match, header.units)) else []
-        )
+        pairs = zip(header.names[1:], header.units[1:], strict=False)
+        gaps = any(below and not name for name, below in pairs)
+        names_below = header.units and not any(map(_UNIT.match, header.units))
+        uppers = [place] if names_below and (repeats or gaps) else []
         if repeats and place > self._start and sum(map(bool, rows[place - 1])) > 1:
             uppers.append(place - 1)
         for upper in uppers:
@@ -319,6 +319,8 @@ class _Sample:
         """Whether a row has no value of its own, and words above a column of numbers."""
         row, anchor = self._rows[place], self._anchor
         if self._is_data[place] or any(_shape(cell) and cell != "1" for cell in row):
+            return False
+        if any(sum(map(str.isdigit, cell)) > 3 for cell in row[anchor : anchor + 1]):  # A damaged time.
             return False
         if not examples:  # A logger's new file has its units before it has a row.
             return any(map(_UNIT.match, self._rows[header + 1])) and not re.search(r"\d\d", "".join(row))

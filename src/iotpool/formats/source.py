@@ -182,11 +182,6 @@ class Source(ABC):
         """The format, in words for the plan."""
 
     @property
-    def body_start(self) -> int | None:
-        """The byte at which the rows begin, if files that are equal up to there can be joined."""
-        return 0 if self.appendable else None
-
-    @property
     def prefers_point(self) -> bool:
         """Between commas, 1.234 is a fraction unless something proves otherwise."""
         return self.separator == ","

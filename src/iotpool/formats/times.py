@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 from decimal import Decimal
 from functools import lru_cache
@@ -172,18 +172,13 @@ class TimeCells:
         return local if self.zones is None else local & ~present(self.zones)
 
     def take(self, rows: Rows) -> "TimeCells":
-        text, zones = (
-            None if each is None else each.take(to_arrow(rows)) for each in (self.text, self.zones)
-        )
-        return TimeCells(
-            self.forms[rows], self.orders[rows], self.seconds[rows], self.nanos[rows], text, zones
-        )
+        texts = (None if each is None else each.take(to_arrow(rows)) for each in (self.text, self.zones))
+        return TimeCells(self.forms[rows], self.orders[rows], self.seconds[rows], self.nanos[rows], *texts)
 
     @property
     def nbytes(self) -> int:
-        return 14 * len(self.forms) + sum(
-            int(each.nbytes) for each in (self.text, self.zones) if each is not None
-        )
+        arrays = (self.forms, self.orders, self.seconds, self.nanos, self.text, self.zones)
+        return sum(int(each.nbytes) for each in arrays if each is not None)
 
     def possible_orders(self) -> list[Order]:
         """The orders of day and month that fit all these times. If none matters, any one."""
@@ -194,14 +189,11 @@ class TimeCells:
         """These times read in an order, and which of them exist in it. With None, only the certain do."""
         if self.text is None or order is None:
             return self, self.orders == int(Order.ANY)
-        seconds = self.seconds
+        times = replace(self, text=None)
         if order != Order.DAY:
-            seconds = np.where(
-                self.orders == int(Order.ANY), seconds, scan(*string_buffers(self.text), order)[2]
-            )
-        return TimeCells(self.forms, self.orders, seconds, self.nanos, None, self.zones), self.orders & int(
-            order
-        ) != 0
+            _, _, seconds, _ = scan(*string_buffers(self.text), order)
+            times.seconds = np.where(self.orders == int(Order.ANY), self.seconds, seconds)
+        return times, self.orders & int(order) != 0
 
     def ticks(self, converter: TimeConverter, wanted: Mask) -> tuple[Ticks, Refusals]:
         """The ticks of the wanted rows, and those among them that have none, with the reasons."""
@@ -287,10 +279,11 @@ def sample_of(cells: Array) -> Sample:
             10**9 * count <= numbers[0] <= numbers[-1] < 22 * 10**8 * count for count in PER_SECOND.values()
         )
     )
+    could_be_hours = bool(numbers) and min(numbers) >= 0 and max(numbers) <= 24
     # Spelling a typed cell would load pandas.
     texts = cells.to_pylist() if cells.type == pa.string() else seconds.tolist()
     first = "00:00" if pa.types.is_timestamp(cells.type) else str(next(filter(None, texts), ""))
-    return Sample(form, first, is_epoch, len(set(texts)) < len(texts))
+    return Sample(form, first, is_epoch, len(set(texts)) < len(texts), could_be_hours)
 
 
 def joined(columns: Sequence[Array], *, counts_hours: bool = False) -> Array:

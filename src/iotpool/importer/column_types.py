@@ -34,10 +34,13 @@ def unit_in_cells(column: ColumnEvidence, declared: DataType | None) -> str | No
     (unit,) = column.units
     if declared is not None:
         return unit if declared in NUMBER_TYPES else None
-    # Whole numbers with one letter, such as 1A and 2A, may be the names of bays.
     has_fractions = (column.kinds + column.change_without_unit)[Kind.POINT :].any()
-    like_code = not has_fractions and len(unit) == 1 and unit.isalpha() and " " not in min(column.words)
-    return unit if is_unit(unit) and not like_code and not column.marked_text else None
+    is_apart = " " in min(column.words)
+    if is_unit(unit):  # Whole numbers with one letter, such as 1A and 2A, may be the names of bays.
+        is_measured = has_fractions or is_apart or len(unit) > 1 or not unit.isalpha()
+    else:
+        is_measured = has_fractions and is_apart and len(column.words) > 1
+    return unit if is_measured and not column.marked_text else None
 
 
 def kinds_of(column: ColumnEvidence, unit: str | None) -> Counts:
@@ -45,12 +48,20 @@ def kinds_of(column: ColumnEvidence, unit: str | None) -> Counts:
     return counts
 
 
-def doubt(name: str, column: ColumnEvidence, unit: str | None) -> str | None:
-    """What to ask the user about a column whose cells could be text, or numbers with something added."""
+def doubt(name: str, column: ColumnEvidence, unit: str | None, *, has_bare_numbers: bool) -> str | None:
+    """What to ask the user about a column whose cells could be text or numbers.
+
+    ``has_bare_numbers`` says that the file writes the numbers of some column without quotes.
+    """
     if column.marked_text:
         return None
     words, numbers = int(column.kinds[Kind.WORD]), int(column.kinds[Kind.INTEGER :].sum())
     as_text, as_numbers = (f"--type {shlex.quote(f'{name}={kind}')}" for kind in ("STRING", "DOUBLE"))
+    if column.padded and has_bare_numbers and column.quoted >= column.filled:
+        return (
+            f"column {name!r} has {column.padded} in quotes, unlike the other numbers; say {as_text} if it is"
+            f" a code, or else {as_numbers}"
+        )
     if unit and numbers:
         return (
             f"in column {name!r} some numbers are in {unit} and others have no unit; say {as_numbers} if all"

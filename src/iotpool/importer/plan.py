@@ -1,5 +1,7 @@
 """Turns the surveys of all files into one plan: where each column goes, and as what type."""
 
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +28,8 @@ from iotpool.importer.roles import ROW_NUMBERS, Field, Roles, ServerFacts, Types
 from iotpool.importer.scan import Key
 from iotpool.importer.survey import Survey
 from iotpool.importer.time_plan import ORDER_NAMES, TimePlan, plan_time, possible_orders
+
+_UNNAMED = re.compile(rf"{UNNAMED}\d+")
 
 _Series = tuple[str | None, str]
 
@@ -93,7 +97,7 @@ class Plan:
         #: By the place of the survey; a file without rows has none.
         self.files: dict[int, FilePlan] = {}
         self._votes: dict[_Series, TypeVotes] = defaultdict(TypeVotes)
-        self._own_types: dict[_Series, set[DataType]] = defaultdict(set)
+        self._own_types: dict[_Series, set[DataType | None]] = defaultdict(set)
         self._declared: dict[_Series, DataType] = {}
         self._units: dict[_Series, str] = {}
         alike: dict[tuple[object, ...], dict[int, Survey]] = defaultdict(dict)
@@ -148,13 +152,8 @@ class Plan:
             inherited = {mark for mark, name in MARK_NAMES.items() if name in file.survey.source.conventions}
             file.marks = file.marks or inherited or all_marks
             self._count_votes(file)
-        suspects = [file.survey.device_columns for file in files if file.survey.device_columns]
-        for name in (
-            {name for each in suspects for name in each.spans} if self.options.duplicates == "error" else ()
-        ):
-            file = next(file for file in files if name in file.columns)
-            question = mixed_devices(name, suspects, [other for other in file.columns if other != name])
-            file.columns[name].doubt = question or file.columns[name].doubt
+        if self.options.duplicates == "error":
+            _doubt_mixed_devices(files)
 
     def _add_columns(self, file: FilePlan) -> None:
         survey, roles, error = file.survey, file.roles, file.survey.source.input.error
@@ -164,40 +163,25 @@ class Plan:
         except DataError as refused:
             raise error(str(refused)) from refused
         taken = {(roles.target, name): label for name, label in zip(file.labels, labels, strict=True)}
+        has_bare_numbers = any(
+            not each.quoted and each.kinds[Kind.INTEGER :].any() for each in survey.columns.values()
+        )
         for heading, evidence in survey.columns.items():
             place = roles.field(heading)
-            try:
-                if (
-                    not roles.pivot
-                    and place.name.removeprefix(UNNAMED).isdigit()
-                    and place.name.startswith(UNNAMED)
-                ):
-                    raise DataError("the column has values but no name")
-                column = ColumnPlan(place.target, column_name(place.name, table=roles.table))
-                own_type = _own_type(evidence.arrow_type, file.time.clock)
-            except DataError as refused:
-                filled = evidence.filled if evidence.arrow_type is None else survey.rows
-                reason = refused.args[0].removesuffix("; rename it").removesuffix("; rename the column")
-                if filled * 2 > survey.rows and not roles.pivot:
-                    rename = (
-                        "" if evidence.arrow_type is not None and "no type" in reason else "--rename it or "
-                    )
-                    raise error(
-                        f"column {heading!r}: {reason}; {rename}leave it out with --exclude"
-                    ) from refused
-                file.columns[heading] = ColumnPlan(place.target, "unnamed", refusal=reason)
+            file.columns[heading] = column = _plan_column(file, heading, place)
+            if column.refusal is not None:
                 continue
             series = column.target, column.name
             if taken.setdefault(series, heading) != heading:
                 raise error(
                     f"{taken[series]!r} and {heading!r} would be one series; --rename or --exclude one"
                 )
-            file.columns[heading] = column
             self._declare(series, place, file)
-            if own_type is not None:
-                self._own_types[series].add(own_type)
+            self._own_types[series].add(column.type)
             column.unit = column_types.unit_in_cells(evidence, place.declared)
-            column.doubt = column_types.doubt(heading, evidence, column.unit)
+            column.doubt = column_types.doubt(
+                heading, evidence, column.unit, has_bare_numbers=has_bare_numbers
+            )
             if column.unit and self._units.setdefault(series, column.unit) != column.unit:
                 raise error(
                     f"column {heading!r} is in {column.unit} here and in {self._units[series]} in another"
@@ -288,10 +272,10 @@ class Plan:
             for target in file.targets if source.measurement else ():
                 other = sources.setdefault(target, source)
                 if other.measurement != source.measurement:
+                    remedy = "leave out --to, and each gets a table" if self.options.target else "rename one"
                     raise source.input.error(
                         f"the measurements {other.measurement!r} and {source.measurement!r} would both go to"
-                        f" {target}"
-                        + ("; leave out --to, and each gets a table" if self.options.target else "")
+                        f" {target}; {remedy}"
                     )
                 if not file.roles.table and other.tags != source.tags:
                     raise source.input.error(
@@ -314,6 +298,33 @@ class Plan:
                     line,
                 )
             column.notation = column.notation or Notation()
+
+
+def _plan_column(file: FilePlan, heading: str, place: Field) -> ColumnPlan:
+    """Has the type that the file declares. A column that cannot be stored stops all, unless mostly empty."""
+    survey, evidence = file.survey, file.survey.columns[heading]
+    remedy = f"name it with --rename {shlex.quote(f'{heading}=NAME')}, or leave it out with --exclude"
+    try:
+        if _UNNAMED.fullmatch(place.name) and not file.roles.pivot:
+            raise DataError("the column has values but no name")
+        name = column_name(place.name, table=file.roles.table)
+        remedy = "leave it out with --exclude"
+        return ColumnPlan(place.target, name, _own_type(evidence.arrow_type, file.time.clock))
+    except DataError as refused:
+        reason = refused.args[0].partition("; rename")[0]
+        filled = evidence.filled if evidence.arrow_type is None else survey.rows
+        if filled * 2 > survey.rows and not file.roles.pivot:
+            raise survey.source.input.error(f"column {heading!r}: {reason}; {remedy}") from refused
+        return ColumnPlan(place.target, "unnamed", refusal=reason)
+
+
+def _doubt_mixed_devices(files: Sequence[FilePlan]) -> None:
+    evidence = [file.survey.device_columns for file in files if file.survey.device_columns]
+    for name in {name for each in evidence for name in each.spans}:
+        question = mixed_devices(name, evidence, [other for other in files[0].columns if other != name])
+        for file in files:
+            if question and name in file.columns:
+                file.columns[name].doubt = question
 
 
 def _check_without_rows(survey: Survey, options: Options, like_others: bool) -> None:

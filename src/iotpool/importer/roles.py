@@ -28,6 +28,7 @@ _TYPED = re.compile(rf"(.+){TYPED_NAME}", re.DOTALL)
 _NODE = re.compile(r"(?:`((?:[^`]|``)+)`|([^.`*]+))(?:\.(?!\Z)|\Z)")
 _INDEX_NAME = re.compile(rf"{UNNAMED}1|Unnamed: 0|\.\.\.1|__index_level_0__")
 _COUNTER_NAME = re.compile(r"(?i)#|no\.?|nr\.?|index|idx|row|row[ _]?(no|nr|num|number)|rownames|序号")
+_YEAR_NAME = re.compile(r"(?i)year|yr|yy|yyyy|jahr")
 _INTERVAL = re.compile(r".*\d:\d\d.*( to | ?[-\u2013/] ?).*\d:\d\d")
 
 Types = Mapping[str, int]
@@ -255,7 +256,10 @@ class Roles:
                 f"the rows have no times: the column {names[0]!r} is empty, and iotpool does not work"
                 " them out from a start and a step; export the file with its times"
             )
-        return f"no column of times was found among {_listed(names)}; name it with --time"
+        advice = "name it with --time"
+        if any(_YEAR_NAME.fullmatch(name) for name in names):
+            advice = "list its parts with --time, and describe them as in --time-format '%Y %m %d %H %M'"
+        return f"no column of times was found among {_listed(names)}; {advice}"
 
     def _numbers_rows(self, name: str) -> bool:
         """Whether it is a leading column of row numbers, or the index that pandas adds to Parquet files."""

@@ -1,5 +1,6 @@
 """The first reading: every cell of a file is scanned, and the evidence kept, before anything is written."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -28,6 +29,7 @@ MAX_KEYS = 500_000
 #: Scans are kept up to this size in all. What lies beyond is read and scanned a second time.
 KEPT_BYTES = 144 << 20
 
+_PADDED = re.compile(r"\d+\.\d+0")
 _POINTS = [Kind.POINT, Kind.GROUPED_POINT, Kind.COMMA_GROUPS]
 _COMMAS = [Kind.COMMA, Kind.GROUPED_COMMA]
 
@@ -80,6 +82,8 @@ class ColumnEvidence:
     arrow_type: Any = None
     marked_text: int = 0
     quoted: int = 0
+    #: A quoted cell such as 1.10, whose last digit a number would lose.
+    padded: str | None = None
     #: Whether some cell is a number or a date in the file itself.
     is_typed: bool = False
     #: Up to two of the cells that are no numbers.
@@ -92,6 +96,8 @@ class ColumnEvidence:
         self.kinds += cells.counts
         self.marked_text += block.marked_text.get(name, 0)
         self.quoted += block.quoted.get(name, 0)
+        if self.quoted and self.padded is None and not cells.counts[Kind.WORD]:
+            self.padded = next(filter(_PADDED.fullmatch, filter(None, cells.text[:20].to_pylist())), None)
         if not cells.counts[Kind.WORD]:
             return
         if len(self.words) < 2:
