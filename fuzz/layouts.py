@@ -44,7 +44,7 @@ def run(data):
 
 
 def read(source):
-    assert source.describe() and source.rejects_header([])
+    assert source.describe() and source.rejects_header([])[-1:] in ("", "\n")
     for piece in source.pieces():
         block = piece.read()
         assert len(piece.lines(np.arange(block.size))) == block.size

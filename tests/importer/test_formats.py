@@ -309,6 +309,10 @@ def test_a_list_of_readings_gives_a_row_for_each(read):
     assert (rejected["iotpool_line"], rejected["unit"], rejected["ts"], rejected["v"]) == (1, "a", 2, "ERR")
 
 
+def test_the_first_json_object_may_be_long(read):
+    assert read('[\n{"time": 1, "note": "%s"}\n]\n' % ("x" * 50_000))["note"] == ["x" * 50_000]
+
+
 def test_a_json_document_keeps_its_line_numbers(read, any_piece_size):
     content = json.dumps([{"time": n or "never", "v": 1} for n in (1, 2, 0, 4)], indent=1)
     outcome = read(content)

@@ -59,16 +59,24 @@ class JsonSource(Source):
         self.input, self._encoding, self.time_names = file, options.encoding, options.time
         self._is_document = self._starts_as_document()
         self.appendable = not self._is_document and file.is_plain()
+        self.names = self.checked_names(
+            list(dict.fromkeys(key for _, row in self._first_rows() for key in row))
+        )
+
+    def _first_rows(self) -> list[tuple[Line, _Row]]:
         pieces = (
             self._document_pieces(_SAMPLE_BYTES)
             if self._is_document
             else self._line_pieces(_SAMPLE_BYTES, 0, 1)
         )
-        first = next(pieces)
-        if not first.rows:
-            line, reason = next(each for each in first.malformed() if self.kind_of(each[0]) is LineKind.DATA)
-            raise file.error(reason, line.number)
-        self.names = self.checked_names(list(dict.fromkeys(key for _, row in first.rows for key in row)))
+        error = None
+        for piece in islice(pieces, _SAMPLE_LINES):
+            if piece.rows:
+                return piece.rows
+            for line, reason in piece.malformed():
+                if error is None and self.kind_of(line) is LineKind.DATA:
+                    error = self.input.error(reason, line.number)
+        raise error or self.input.error("no JSON object was found")
 
     def _starts_as_document(self) -> bool:
         """Whether the first object spans lines, or shares its line with the start of an array."""
