@@ -11,6 +11,8 @@ from iotpool._core.tsfile.encodings cimport TS_2DIFF, encoding_of
 from iotpool._core.tsfile.pages cimport Chunk, Page, Pages
 from iotpool._core.tsfile.statistics cimport TIME, put_statistics, statistics_bound
 
+from time import monotonic, thread_time
+
 import numpy as np
 
 cdef enum:
@@ -24,6 +26,7 @@ cdef enum:
     SERIES_AN_ENTRY = 256
     CHUNK_BOUND = 96  # a chunk's headers, metadata and index entry, without names and statistics
     SMALL_PAGE = 256  # A page up to this size has next to nothing to gain from LZ4.
+    LARGE_PAGE = 32768  # A page of this size is worth a wait for the GIL.
 
 cdef double WORTH_WHILE = 0.85  # A page left as it is then takes under 1.2 times its compressed size.
 
@@ -35,29 +38,42 @@ cdef class Compressor:
     ``by_series`` the exceptions, by the number of the device and then of the field.
 
     Encoded readings hardly shrink under LZ4, and each call gives up the GIL. So each page of a field that
-    does not shrink spares more and more of its next pages the attempt.
+    does not shrink spares more and more of its next pages the attempt. Beside a busy thread, getting the GIL
+    back takes milliseconds. Once that shows, the file's other small chunks are stored as they are, under LZ4,
+    unless they may make a series: that would keep LZ4 for good.
     """
 
     cdef object codecs, by_type, by_series
     cdef int64_t[:] to_spare, last_spared  # by field; the times come first
     cdef list results
+    cdef bint makes_series
 
-    def __init__(self, codecs, by_type, by_series, Py_ssize_t field_count):
+    def __init__(self, codecs, by_type, by_series, Py_ssize_t field_count, bint makes_series):
         self.codecs, self.by_type, self.by_series = codecs, by_type, by_series
+        self.makes_series = makes_series
         self.to_spare, self.last_spared = np.zeros((2, field_count + 1), np.int64)
 
     def compress(self, Pages pages not None):
         """The pages point into this object until its next call."""
         cdef Py_ssize_t index, number
         cdef Chunk* chunk
+        cdef bint is_hurried = False
+        cdef double idle = monotonic() - thread_time()
         self.results = []
         for index in range(pages.chunk_count()):
             chunk = pages.chunk(index)
             chunk.compression = self.by_type[chunk.type]
-            if self.by_series and chunk.device in self.by_series:
-                chunk.compression = self.by_series[chunk.device].get(chunk.field, chunk.compression)
+            may_change = chunk.compression == LZ4 or not self.makes_series
+            if self.by_series and chunk.field in self.by_series.get(chunk.device, ()):
+                chunk.compression, may_change = self.by_series[chunk.device][chunk.field], True
+            if is_hurried and may_change and pages.page(chunk.first_page).size < LARGE_PAGE:
+                chunk.compression = LZ4
+                continue
+            calls = len(self.results)
             for number in range(chunk.first_page, chunk.first_page + chunk.page_count):
                 self.compress_page(pages.page(number), pages.raw.data, chunk.compression, chunk.field + 1)
+            if len(self.results) > calls and not is_hurried:
+                is_hurried = monotonic() - thread_time() - idle > 0.05 + 0.0005 * len(self.results)
 
     cdef compress_page(self, Page* page, uint8_t* raw, int compression, Py_ssize_t field):
         if page.size <= (SMALL_PAGE if compression == LZ4 else 0):

@@ -46,6 +46,7 @@ cdef class Pages:
     cdef const uint8_t* aligned  # by device
     cdef const uint32_t* slots
     cdef Py_ssize_t page_rows
+    cdef int64_t origin, interval  # of the time partitions
     cdef size_t limit
     cdef bint keeps_empty_rows
     cdef Values values
@@ -71,6 +72,7 @@ cdef class Pages:
     cdef int keep_source(self, Source source) noexcept nogil
     cdef int add_tile(self, const int64_t* times) noexcept nogil
     cdef int add_chunk(self, const Source* sources, Py_ssize_t count, const int64_t* times) noexcept nogil
+    cdef Py_ssize_t rows_of_page(self, const int64_t* times, Py_ssize_t count) noexcept nogil
     cdef void arrange_chunks(self) noexcept nogil
     cdef int add_page(self, Chunk* chunk, const int64_t* times, Py_ssize_t rows) noexcept nogil
     cdef uint8_t* put_own_times(self, uint8_t* out, const int64_t* times, Py_ssize_t rows) noexcept nogil

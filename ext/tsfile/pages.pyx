@@ -153,7 +153,7 @@ cdef class Pages:
     ``keeps_empty_rows``.
     """
 
-    def __init__(self, batches, fields, aligned, Py_ssize_t page_rows, bint keeps_empty_rows):
+    def __init__(self, batches, fields, aligned, partitions, Py_ssize_t page_rows, bint keeps_empty_rows):
         cdef Batch batch
         cdef Column column
         first_columns = np.cumsum([0, *map(len, fields)], dtype=np.int64)
@@ -162,6 +162,7 @@ cdef class Pages:
         flags = np.array(aligned, np.uint8)
         self.held = [tuple(batches), fields, first_columns, columns, scratch, flags]
         self.page_rows, self.keeps_empty_rows = page_rows, keeps_empty_rows
+        self.origin, self.interval = partitions
         self.first_columns = <const int64_t*>address(first_columns)
         self.aligned = <const uint8_t*>address(flags)
         self.values.words = <uint64_t*>address(scratch[0])
@@ -181,7 +182,7 @@ cdef class Pages:
         free(self.sources.data)
 
     def times(self, pieces):
-        """The time of every row of ``pieces``, where each piece's end, and whether a device may repeat one."""
+        """The time of each row of ``pieces``, where each piece's end, and whether one may repeat."""
         cdef const Piece* piece = <const Piece*>address(pieces)
         cdef Py_ssize_t index, position, total = 0, count = len(pieces)
         cdef bint repeats = False
@@ -302,7 +303,7 @@ cdef class Pages:
             if self.slots != NULL:
                 merge(self.merged, sources + index, self.slots, sources.first_time)
         while start < sources.time_count:
-            rows = min(self.page_rows, sources.time_count - start)
+            rows = self.rows_of_page(times + start, sources.time_count - start)
             if chunk.type == TIME:
                 self.values.count = rows
                 memcpy(self.values.words, times + start, 8 * rows)
@@ -316,6 +317,19 @@ cdef class Pages:
                     return outcome
             start += rows
         return self.keep_chunk(&chunk)
+
+    cdef Py_ssize_t rows_of_page(self, const int64_t* times, Py_ssize_t count) noexcept nogil:
+        """A page ends with its time partition, so that the server can split a file without decoding it."""
+        cdef int64_t passed = (times[0] - self.origin) % self.interval
+        cdef int64_t end = times[0] - passed + (0 if passed < 0 else self.interval)
+        cdef Py_ssize_t middle, inside = 1, rows = min(self.page_rows, count)
+        while times[rows - 1] >= end and inside < rows:
+            middle = (inside + rows) // 2
+            if times[middle] < end:
+                inside = middle + 1
+            else:
+                rows = middle
+        return rows
 
     cdef void arrange_chunks(self) noexcept nogil:
         """Puts them in the file's order, and leaves out the times of devices that have nothing else."""

@@ -77,7 +77,7 @@ def files_of(batches):
     rows = DeviceRows(batches, tags, dict.fromkeys(tags, "time"))
     pieces, partitions = rows.by_partition(rows.pieces, Partitions(0, WEEK))
     waiting = group_by(pieces, partitions, np.zeros_like(partitions))[::-1]
-    return (parts for _, parts in Encoder(rows, Storage()).files(waiting))
+    return (parts for _, parts in Encoder(rows, Partitions(0, WEEK), Storage()).files(waiting))
 
 
 class Twins:

@@ -164,4 +164,4 @@ def test_thousands_of_pages_give_the_gil_up_only_a_few_times():
     finally:
         done.set()
         spinner.join()
-    assert time.monotonic() - started < 4000 * interval / 2
+    assert time.monotonic() - started < 4000 * interval / 5

@@ -15,7 +15,7 @@ from iotpool.local.jars import server_jars
 from iotpool.local.jvm import find_java
 from iotpool.local.server import DEFAULT_VERSION
 from iotpool.tsfile import eligibility, thresholds
-from tests.support.bulk import START, WEEK, readings
+from tests.support.bulk import START, readings
 from tests.support.mock_server import wait_for
 from tests.support.proxy import Proxy
 from tests.support.servers import fresh_name
@@ -28,6 +28,7 @@ LARGE = 300_000
 
 @pytest.fixture
 def any_size(monkeypatch):
+    monkeypatch.setattr("iotpool.frame.write._SMALL_BYTES", 0)
     monkeypatch.setattr(thresholds, "FEWEST_POINTS", 0)
     monkeypatch.setattr(thresholds, "too_thin", lambda *_: None)
 
@@ -68,13 +69,10 @@ def test_a_link_on_which_tablets_are_quicker(place, link, reason, monkeypatch):
     assert report.method == "tablets" and reason in report.reason
 
 
-def test_few_points_for_each_series_or_partition(place):
+def test_few_points_for_each_series(place):
     client = place.pool.client
-    fleet = readings(LARGE, v=np.arange(LARGE), unit=np.arange(LARGE) % 50_000, step=WEEK // 100_000)
-    if not place.is_table:
-        assert "too few points" in write_frame(client, fleet, place.target, tags="unit", dry_run=True).reason
-    thin = readings(LARGE, step=WEEK // 100)
-    assert "too few points" in write_frame(client, thin, place.target, dry_run=True).reason
+    fleet = readings(40_000, step=1, unit=np.arange(40_000) % 20_000, **dict.fromkeys("abc", np.ones(40_000)))
+    assert "too few points" in write_frame(client, fleet, place.target, tags="unit", dry_run=True).reason
 
 
 @pytest.mark.usefixtures("any_size")
@@ -165,6 +163,14 @@ class TestAnyServer:
             frame.set_column(2, "unit", [["u1", "odd"]]),
             tags="unit",
         )
+
+    def test_one_odd_device_in_a_fleet_that_the_pool_has_listed(self, tree_pool, device):
+        frame = readings(30, v=np.ones(30), unit=[f"u{number}" for number in range(30)])
+        tree_pool.write_frame(frame[1:], device, tags="unit", aligned=False)
+        tree_pool.client.schema.clear()
+        assert tree_pool.write_frame(frame[1:], device, tags="unit").method == "tsfile"
+        tree_pool.execute(f"CREATE TIMESERIES {device}.u0.v DOUBLE ENCODING=RLE")
+        falls_back(tree_pool, device, "u0 is declared lossy", frame, tags="unit")
 
     def test_a_series_that_rounds(self, tree_pool, device):
         tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(v DOUBLE ENCODING=RLE)")

@@ -9,6 +9,7 @@ from iotpool.tsfile import thresholds
 from tests.support.bulk import WEEK, readings
 from tests.support.servers import fresh_name, quick_server
 
+STORED = "*/data/*/data/*sequence/*db_*/*/*/*.tsfile"
 UNITS = [*(f"u{number}" for number in range(58)), "it's", "\U0001f600"]
 
 
@@ -31,15 +32,23 @@ def fresh(request, crash_server):
         pool.execute(f"DROP DATABASE {database or 'root.' + name}")
 
 
+@pytest.fixture
+def eager(monkeypatch):
+    """Has even a small load cut by region."""
+    monkeypatch.setattr(thresholds, "asking_cost", lambda *_: 0)
+    monkeypatch.setattr(thresholds, "joining_pays", lambda *_: False)
+
+
 def rewritten(server, files):
     """How many of these files the server does not hold just as they were sent."""
-    stored = {path.read_bytes() for path in server.folder.glob("*/data/*/data/unsequence/*db_*/*/*/*.tsfile")}
+    stored = {path.read_bytes() for path in server.folder.glob(STORED)}
     return sum(file not in stored for file in files)
 
 
-def test_only_the_first_rows_are_rewritten_and_the_answers_are_kept(fresh, crash_server, loads, monkeypatch):
+def test_only_the_first_rows_are_rewritten_and_the_answers_are_kept(
+    fresh, crash_server, loads, monkeypatch, eager
+):
     pool, target = fresh
-    monkeypatch.setattr(thresholds, "asking_cost", lambda *_: 0)
     frame = fleet(weeks=3)
     assert pool.write_frame(frame, target, tags=["site", "unit"], method="tsfile").points == len(frame)
     assert len(loads.files) >= 1 + 3 * 2 and rewritten(crash_server, loads.files[1:]) == 0
@@ -67,9 +76,17 @@ def test_a_large_device_gets_its_own_file_without_a_question(fresh, crash_server
     assert len(loads.files) == 4 and rewritten(crash_server, loads.files) == 0
 
 
+def test_a_file_spans_no_more_partitions_than_the_server_splits(fresh, crash_server, loads):
+    """It would turn the others into inserts, which a crash can take."""
+    pool, target = fresh
+    pool.write_frame(fleet(weeks=20), target, tags=["site", "unit"], method="tsfile")
+    stored = list(crash_server.folder.glob(STORED))
+    assert len(loads.files) == 2 and len({path.parent for path in stored}) >= 2 * 20
+    assert all(path.read_bytes().endswith(b"TsFile") for path in stored)
+
+
 @pytest.mark.slow
-def test_a_file_goes_to_the_node_that_holds_its_region(loads, monkeypatch):
-    monkeypatch.setattr(thresholds, "asking_cost", lambda *_: 0)
+def test_a_file_goes_to_the_node_that_holds_its_region(loads, eager):
     with quick_server(heap="2G", data_nodes=2, settings={"data_replication_factor": 1}) as server:
         for database, target in ((None, "root.db_a.t"), ("db_b", "t")):
             loads.files.clear()

@@ -56,6 +56,19 @@ def test_devices_that_are_not_aligned_beside_some_that_are(tree_pool, device, se
     assert sum(row[1] == "false" for row in tree_pool.query(f"show devices {device}b.**")) == 2
 
 
+@pytest.mark.parametrize("aligned", [True, False])
+def test_statistics_of_files_that_the_server_splits_by_partition(place, aligned, loads):
+    """Some series have no value in the first partition, in one in the middle, or in the last."""
+    random, twins = np.random.default_rng(8), Twins(place.pool, place.target)
+    frame = random_frame(random, [("a", "b"), ("a", "c")], 700, span=8 * WEEK)
+    weeks = (frame["time"].to_numpy() - START) // WEEK
+    for index, name in enumerate(frame.column_names[3:], 3):
+        kept = pa.array(np.arange(len(frame)), mask=(weeks + index) % 3 != 0)
+        frame = frame.set_column(index, name, frame[name].take(kept))
+    twins.write(frame, aligned=aligned or place.is_table)
+    assert len(loads.files) == 1 and twins.compare() > 2000
+
+
 def test_many_pages_of_series_that_are_not_aligned(tree_pool, device):
     random, twins = np.random.default_rng(6), Twins(tree_pool, device)
     frame = random_frame(random, [("a", "b")], 25_000, slots=80_000, span=WEEK // 2)

@@ -94,10 +94,8 @@ def test_a_borrowed_session_can_load(place):
     assert place.read("v") == ROWS
 
 
-def test_rows_months_apart_take_a_file_for_each_partition(place, loads):
-    frame = readings(6).set_column(
-        0, "time", [START + np.array([0, 1, 9 * WEEK, 9 * WEEK + 1, 10 * WEEK - 1, 30 * WEEK])]
-    )
+def test_thin_partitions_share_a_file_up_to_ten(place, loads):
+    frame = readings(50, start=START - 9 * WEEK - 1, step=WEEK // 2)
     place.pool.write_frame(frame, place.target, method="tsfile")
     assert len(loads.sizes) == 3
     assert place.read("v") == list(zip(*frame.to_pydict().values(), strict=True))

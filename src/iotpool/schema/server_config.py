@@ -49,6 +49,12 @@ class ServerConfig:
         origin, interval = (int(self._variables[f"TimePartition{part}"]) for part in ("Origin", "Interval"))
         return Partitions(origin * ticks, interval * ticks)
 
+    @property
+    def partitions_a_file(self) -> int:
+        """A file that spans more is turned into inserts, which are not on disk when the load returns."""
+        names = (f"load_tsfile_{spelling}_partition_max_size" for spelling in ("split", "spilt"))
+        return max(1, min(int(self.settings.get(name, 10)) for name in names))
+
     def data_regions(self) -> dict[str, dict[int, str]]:
         """For each database of this model, its data regions as they are now, and a node that holds each."""
         regions: dict[str, dict[int, str]] = {}

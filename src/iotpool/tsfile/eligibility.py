@@ -15,6 +15,8 @@ from iotpool.tsfile.encode import TIME_TYPE, Storage, has_value, stored_fields
 from iotpool.tsfile.regions import among
 from iotpool.tsfile.split import DeviceId, Tags, device_ids
 
+ANSWERS_LAST = 60.0
+"""The seconds for which an answer of the server is trusted."""
 # The server's clock may be ahead of ours, and a load takes time.
 _TTL_MARGIN_MS = 3_600_000
 # Near the ends of 64 bits, the bounds of a time partition overflow.
@@ -172,12 +174,16 @@ class Eligibility:
         """Notes how the devices and series under a pattern are kept. False if there are too many to list."""
         devices = dict(self._config.ask(f"SHOW DEVICES {pattern} LIMIT {limit}", "Device", "IsAligned"))
         listed = []
-        if len(devices) < limit and not devices.keys().isdisjoint(paths):
+        is_plain = set(self.storage.compression_by_type.values()) <= {"LZ4"}
+        ours = [path for path in paths if path in devices]
+        if is_plain and ours and all(map(self._is_ordinary, ours)) and len(devices) < limit:
+            self.storage.aligned.update((path, devices[path] == "true") for path in ours)
+            return True
+        if ours and len(devices) < limit:
             columns = "Timeseries", "Alias", "DataType", "Encoding", "Compression", "Deadband", "ViewType"
             listed = self._config.ask(f"SHOW TIMESERIES {pattern}.* LIMIT {limit}", *columns)
         if limit in (len(devices), len(listed)):
             return False
-        is_plain = set(self.storage.compression_by_type.values()) <= {"LZ4"}
         for series, alias, kind, encoding, compression, deadband, view_type in listed:
             if alias:
                 path, _ = split_series(series)
@@ -192,6 +198,11 @@ class Eligibility:
         if listed:
             self.storage.aligned.update((path, flag == "true") for path, flag in devices.items())
         return True
+
+    def _is_ordinary(self, path: str) -> bool:
+        """Whether the schema cache has just listed a device's series, and found nothing odd."""
+        entry = self._schema.live(path)
+        return entry is not None and entry.is_ordinary and time.monotonic() < entry.fetched + ANSWERS_LAST
 
     def _note_odd(self, series: str, reason: str) -> None:
         path, name = split_series(series)

@@ -22,6 +22,7 @@ from iotpool.data.batch import Batch, Column
 from iotpool.data.names import tree_node
 from iotpool.data.types import UNTYPED, DataType
 from iotpool.errors import DataError
+from iotpool.schema.server_config import Partitions
 from iotpool.tsfile.split import DEVICE, START, STOP, DeviceRows, Pieces, java_order, tree_id
 
 COMPRESSIONS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "LZ4": 7, "ZSTD": 8, "LZMA2": 9}
@@ -62,7 +63,7 @@ class Storage:
 class Encoder:
     """Encodes one file after another from the same rows. What the files share is worked out once."""
 
-    def __init__(self, rows: DeviceRows, storage: Storage) -> None:
+    def __init__(self, rows: DeviceRows, partitions: Partitions, storage: Storage) -> None:
         self._rows = rows
         names, fields = _number_fields(rows.batches)
         widest = max([column.mean_size() for pairs in fields for _, column in pairs], default=1)
@@ -71,12 +72,16 @@ class Encoder:
             aligned = [True] * len(rows.ids)
         else:
             aligned = [storage.aligned.get(path, True) for path in rows.paths]
-        self._pages = Pages(rows.batches, fields, aligned, page_rows, keeps_empty_rows=bool(rows.tags))
+        self._pages = Pages(
+            rows.batches, fields, aligned, partitions, page_rows, keeps_empty_rows=bool(rows.tags)
+        )
         by_type = {
             kind: COMPRESSIONS[storage.compression_by_type.get(kind, "LZ4")]
             for kind in (*DataType, TIME_TYPE)
         }
-        self._compressor = Compressor(_codecs(), by_type, _compressions(rows, names, storage), len(names))
+        self._compressor = Compressor(
+            _codecs(), by_type, _compressions(rows, names, storage), len(names), makes_series=not rows.tags
+        )
         self._tables = [device[0] for device in rows.ids]
         self._keys = [_uvar(len(device)) + b"".join(map(_text, device)) for device in rows.ids]
         self._key_column, self._name_column = _column(self._keys), _column([name.encode() for name in names])

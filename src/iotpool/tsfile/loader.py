@@ -17,15 +17,14 @@ from iotpool.protocol.status import TransientError
 from iotpool.schema.cache import SchemaCache
 from iotpool.schema.server_config import TICKS_A_MILLISECOND, Partitions, ServerConfig
 from iotpool.tsfile import thresholds
-from iotpool.tsfile.eligibility import Eligibility, Remedy, makes_empty_series
+from iotpool.tsfile.eligibility import ANSWERS_LAST, Eligibility, Remedy, makes_empty_series
 from iotpool.tsfile.encode import FILE_BYTES, Encoder, has_value
-from iotpool.tsfile.regions import KnownRegions, RegionFinder
-from iotpool.tsfile.split import DEVICE, OWN_DEVICE, DeviceId, DeviceRows, Pieces, group_by
+from iotpool.tsfile.regions import UNKNOWN, KnownRegions, RegionFinder
+from iotpool.tsfile.split import DEVICE, OWN_DEVICE, DeviceId, DeviceRows, Pieces, group_by, join_partitions
 from iotpool.tsfile.upload import TsFile, Uploader
 
 _WEEK_MS = 604_800_000  # the usual time partition
 _REPLICAS_LAG = 60.0  # seconds; a file is refused while a replica is down
-_ANSWERS_LAST = 60.0  # seconds, as in the schema cache
 
 
 class PlannedFile(NamedTuple):
@@ -103,7 +102,7 @@ class FilePlanner:
                 needs_insert[indexes] = makes_empty_series(batch)
         new_tables = self._checks.targets(batches)[1] if rows.tags else set()
         finder = RegionFinder(self._executor, self._config, self._regions, rows)
-        encoder = Encoder(rows, self._checks.storage)
+        encoder = Encoder(rows, self._config.partitions, self._checks.storage)
         return FilePlan(rows, needs_insert, self._config, finder, encoder, new_tables)
 
     def forget(self) -> None:
@@ -115,7 +114,7 @@ class FilePlanner:
     def _forget_answers(self) -> None:
         self._config = ServerConfig(self._executor)
         self._checks = Eligibility(self._executor, self._schema, self._config)
-        self._expires = monotonic() + _ANSWERS_LAST
+        self._expires = monotonic() + ANSWERS_LAST
 
     def _reasons(
         self, batches: Sequence[Batch], must_gain: bool, earlier_points: int, may_flush: Callable[[], bool]
@@ -175,12 +174,11 @@ class FilePlan:
         encoder: Encoder,
         new_tables: set[str],
     ) -> None:
-        self._rows, self._partitions, self._finder = rows, config.partitions, finder
+        self._rows, self._config, self._finder = rows, config, finder
         self._encoder, self._new_tables = encoder, new_tables
         first_rows, inserted, rest = rows.first_rows(rows.pieces, needs_insert)
-        self.pre_inserts = rows.parts(first_rows) + [
-            row for batch in rows.batches for row in _last_blobs(batch)
-        ]
+        last_blobs = [row for batch in rows.batches for row in _last_blobs(batch)]
+        self.pre_inserts = rows.parts(first_rows) + last_blobs
         """Rows to store as tablets, durably, before the first file. They do what a load leaves undone."""
         self.inserted = rows.parts(inserted)
         """The parts that `pre_inserts` store for good, and that no file holds."""
@@ -188,21 +186,21 @@ class FilePlan:
 
     def __iter__(self) -> Iterator[PlannedFile]:
         rows, finder = self._rows, self._finder
-        pieces, partitions = rows.by_partition(self._waiting[0], self._partitions)
+        pieces, partitions = rows.by_partition(self._waiting[0], self._config.partitions)
         if not len(pieces):
             return
-        if (chosen := finder.look_up(pieces, partitions)).any():
-            in_partition = partitions == partitions[chosen][0]
-            first_rows, stored, rest = rows.first_rows(pieces[in_partition], chosen[in_partition])
-            parts = self._encoder.encode(first_rows, FILE_BYTES)
-            if parts is not None:
-                rest = np.concatenate([rest, pieces[~in_partition]])
-                self._waiting = [rest]
-                self._makes_table(first_rows)
-                yield PlannedFile(rows.parts(stored), TsFile(parts), alone=True)
-                finder.learn_from(first_rows)
-                pieces, partitions = rows.by_partition(rest, self._partitions)
-        self._waiting = group_by(pieces, partitions, finder.regions(pieces, partitions))[::-1]
+        span, joining_pays = self._weigh_joining(pieces, partitions)
+        regions = np.full(len(pieces), UNKNOWN)
+        if not joining_pays:
+            if (chosen := finder.look_up(pieces, partitions)).any():
+                yield from self._load_first_rows(pieces, partitions, chosen)
+                pieces, partitions = rows.by_partition(self._waiting[0], self._config.partitions)
+            regions = finder.regions(pieces, partitions)
+        mixed = regions == UNKNOWN  # The server will rewrite these in any case.
+        self._waiting = [
+            *group_by(pieces[~mixed], partitions[~mixed], regions[~mixed]),
+            *join_partitions(pieces[mixed], partitions[mixed], span),
+        ][::-1]
         for pieces, parts in self._encoder.files(self._waiting):
             file = TsFile(parts, finder.node(pieces[0, DEVICE]))
             yield PlannedFile(rows.parts(pieces), file, self._makes_table(pieces))
@@ -210,6 +208,37 @@ class FilePlan:
     def remaining(self) -> list[Batch]:
         """The parts that have not been yielded."""
         return self._rows.parts(np.concatenate(self._waiting)) if self._waiting else []
+
+    def _weigh_joining(self, pieces: Pieces, partitions: NDArray[np.int64]) -> tuple[int, bool]:
+        """How many partitions a file that is rewritten should span, and whether all files should be such."""
+        rows, count = self._rows, len(np.unique(partitions))
+        if count == 1:
+            return 1, False
+        # The server makes a file of each partition of each of ours, and those should not get too small.
+        span = int(
+            np.clip(4 * FILE_BYTES * count / rows.sizes(pieces).sum(), 1, self._config.partitions_a_file)
+        )
+        shape = thresholds.Shape(
+            is_table=bool(rows.tags),
+            partitions=count,
+            devices=len(rows.ids),
+            series=int(rows.series(rows.pieces).sum()),
+            chunks=int(rows.series(pieces, partitions).sum()),
+            points=int(rows.cells(pieces).sum()),
+        )
+        return span, thresholds.joining_pays(shape, span)
+
+    def _load_first_rows(
+        self, pieces: Pieces, partitions: NDArray[np.int64], chosen: NDArray[np.bool_]
+    ) -> Iterator[PlannedFile]:
+        """Yields a file of the chosen pieces' first rows, and once that is loaded learns their regions."""
+        in_partition = partitions == partitions[chosen][0]
+        first_rows, stored, rest = self._rows.first_rows(pieces[in_partition], chosen[in_partition])
+        if (parts := self._encoder.encode(first_rows, FILE_BYTES)) is not None:
+            self._waiting = [np.concatenate([rest, pieces[~in_partition]])]
+            self._makes_table(first_rows)
+            yield PlannedFile(self._rows.parts(stored), TsFile(parts), alone=True)
+            self._finder.learn_from(first_rows)
 
     def _makes_table(self, pieces: Pieces) -> bool:
         """Whether this is the first file of a table that lacks some of its columns."""

@@ -93,7 +93,9 @@ class RegionFinder:
     def regions(self, pieces: Pieces, partitions: NDArray[np.int64]) -> NDArray[np.int64]:
         """The region of each piece. An unknown one gets a label of its slot's if that can fill a file."""
         regions: NDArray[np.int64] = self._regions[pieces[:, DEVICE]]
-        if self._matters:
+        if len(self._regions) == 1 and self._config.replicas == 1:
+            return np.zeros_like(regions)
+        if self._matters and len(pieces):
             mixed = self._mixed(pieces, partitions)
             self._known.rewriting_cost += self._rewriting_cost(pieces[mixed])
             apart = (regions == UNKNOWN) & ~mixed

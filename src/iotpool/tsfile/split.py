@@ -1,4 +1,8 @@
-"""Shares the rows of several batches out among files, each within one time partition and one region."""
+"""Shares the rows of several batches out among files.
+
+The server moves a file into place if it lies in one time partition and one region. Otherwise it rewrites it,
+which can still cost less than many small files do.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,10 +100,11 @@ class DeviceRows:
         cells: NDArray[np.int64] = (pieces[:, STOP] - pieces[:, START]) * self._widths[pieces[:, BATCH]]
         return cells
 
-    def series(self, pieces: Pieces) -> NDArray[np.int64]:
-        """How many series each piece has, counting those of a device once."""
+    def series(self, pieces: Pieces, partitions: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        """How many series each piece has, counting those of a device once, or once in each partition."""
         series = self._widths[pieces[:, BATCH]]
-        series[1:][pieces[1:, DEVICE] == pieces[:-1, DEVICE]] = 0
+        repeats = pieces[1:, DEVICE] == pieces[:-1, DEVICE]
+        series[1:][repeats if partitions is None else repeats & (partitions[1:] == partitions[:-1])] = 0
         return series
 
     def sizes(self, pieces: Pieces) -> NDArray[np.float64]:
@@ -169,6 +174,22 @@ def group_by(pieces: Pieces, partitions: NDArray[np.int64], regions: NDArray[np.
     """The pieces of each partition and region, given those of each piece."""
     order = np.lexsort((regions, partitions))
     return _runs_of(pieces[order], partitions[order], regions[order])
+
+
+def join_partitions(pieces: Pieces, partitions: NDArray[np.int64], most: int) -> list[Pieces]:
+    """The pieces of up to ``most`` partitions at a time, made whole where `by_partition` cut them."""
+    if not len(pieces):
+        return []
+    numbers, ranks = np.unique(partitions, return_inverse=True)
+    shares = ranks * -(-len(numbers) // most) // len(numbers)
+    order = np.lexsort((pieces[:, START], pieces[:, BATCH], pieces[:, DEVICE], shares))
+    pieces, shares = pieces[order], shares[order]
+    goes_on = (pieces[1:, [DEVICE, BATCH, START]] == pieces[:-1, [DEVICE, BATCH, STOP]]).all(axis=1)
+    goes_on &= shares[1:] == shares[:-1]
+    is_first, is_last = np.append(True, ~goes_on), np.append(~goes_on, True)
+    joined = pieces[is_first]
+    joined[:, STOP] = pieces[is_last, STOP]
+    return _runs_of(joined, shares[is_first])
 
 
 def _runs_of(rows: NDArray[np.int64], *keys: NDArray[np.int64]) -> list[NDArray[np.int64]]:

@@ -13,6 +13,7 @@ class Compressor:
         by_type: Mapping[int, int],
         by_series: Mapping[int, Mapping[int, int]],
         field_count: int,
+        makes_series: bool,
     ) -> None: ...
     def compress(self, pages: Pages) -> None: ...
 

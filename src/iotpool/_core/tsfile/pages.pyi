@@ -12,6 +12,7 @@ class Pages:
         batches: Sequence[Batch],
         fields: Sequence[Sequence[tuple[int, Column]]],
         aligned: Sequence[bool],
+        partitions: tuple[int, int],
         page_rows: int,
         keeps_empty_rows: bool,
     ) -> None: ...
