@@ -20,7 +20,7 @@ from iotpool.tsfile.thresholds import too_small
 STREAM_BYTES = 2**25
 """How much of a stream is converted together."""
 PIECE_BYTES = 2**26
-"""How much of a frame is converted at a time, if it is more than twice as large."""
+"""How much of a frame is converted at a time, if it is more than four times as large."""
 _SMALL_BYTES = 2**18
 # What a small frame costs to hold, beyond its cells.
 _FRAME_BYTES, _COLUMN_BYTES = 1024, 256
@@ -144,7 +144,7 @@ def _add_frame(
 ) -> None:
     """Checks all of a frame, however large, before any of it is sent."""
     size = frame.size()
-    if size <= 2 * PIECE_BYTES:
+    if size <= 4 * PIECE_BYTES:
         convert = partial(_Block(_Source(0, place), [frame]).convert, converter, check_types=True)
         load.distinct = True
         load.add(convert(), rows=frame.rows, again=convert)
