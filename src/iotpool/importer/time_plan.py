@@ -129,8 +129,10 @@ def _check_readable(survey: Survey, options: Options) -> None:
     else:
         problem = (
             f"no time in {names} can be read, such as {example.text!r}; describe them with --time-format"
-            " in the codes of strptime, or name another column with --time"
+            " in the codes of strptime"
         )
+        if len(survey.roles.time) == 1:  # Of a date and a time of day, the date alone would be no remedy.
+            problem += ", or name another column with --time"
     raise survey.source.input.error(problem, survey.line_of(example))
 
 
