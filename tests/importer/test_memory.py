@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 START = 1_704_330_000_000
 # A child's peak starts from its parent's size, so a small process stands between.
 MEASURE = (
-    "import resource, subprocess, sys; status = subprocess.run(sys.argv[1:]).returncode;"
+    "import resource, subprocess, sys;"
+    " sys.platform == 'linux' and resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30));"
+    " status = subprocess.run(sys.argv[1:]).returncode;"
     " print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 )
 

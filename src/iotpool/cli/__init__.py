@@ -2,8 +2,10 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +30,16 @@ class _NoPandas:
             raise ModuleNotFoundError("the iotpool command does not load pandas", name=name)
 
 
+def _fit_address_limit() -> None:
+    """glibc reserves 64 MiB of addresses for each thread, which ``ulimit -v`` counts as memory in use."""
+    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        import ctypes
+
+        arena_max = -8
+        with suppress(AttributeError):  # Other C libraries have neither the habit nor the function.
+            ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
 class _LazyGroup(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs as the whole process, which can do without pandas and NumPy's thread pool."""
@@ -35,6 +47,7 @@ class _LazyGroup(click.Group):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         # Arrow's own allocator cannot use the memory that NumPy has freed, and fresh memory is slow.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        _fit_address_limit()
         # Like Ctrl-C, so that temporary files and a local server do not outlive the command.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # Most of what the collector would visit are modules, on the way in and again on the way out.
