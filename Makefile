@@ -56,7 +56,7 @@ format: .venv/dev.done
 	$(RUN) ruff format
 
 bench: .venv/dev.done .venv/core.done .venv/jars.done java mosquitto
-	$(RUN) pytest benches --benchmark-columns=median,iqr,rounds $(ARGS)
+	$(RUN) pytest benches -m "not slow" --benchmark-columns=median,iqr,rounds $(ARGS)
 
 bench-tiny:
 	IOTPOOL_BENCH_SIZE=tiny $(MAKE) bench

@@ -1,6 +1,7 @@
 """IOTPOOL_BENCH_URL names a running server on this machine; without it the benchmarks start their own."""
 
 import compileall
+import itertools
 import os
 import platform
 from contextlib import closing
@@ -53,10 +54,11 @@ def store(bench_server, tmp_path_factory):
 
 def _warm_up(store, folder):
     """Lets the JVMs compile what both kinds of write need, as on a server in use."""
-    for name, rows in (("decade", 250_000), ("meters", 500_000)):
-        for model in works.MODELS:
-            for way in [java.write] + [ways.write_frame(method="tsfile")] * 4:
-                way(Run(folder, store, works.get(name, model, rows)))
+    cases = [("decade", 150_000, True), ("meters", 400_000, True), ("fleet", 400_000, False)]
+    for (name, rows, aligned), model in itertools.product(cases, works.MODELS):
+        work = works.get(name, model, rows).named(name, aligned=aligned or model == "table")
+        for way in [java.write] + [ways.write_frame(method="tsfile")] * 4:
+            way(Run(folder, store, work))
     store.clear()
 
 

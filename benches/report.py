@@ -10,7 +10,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 from benches.harness import tables
-from benches.harness.results import FILES, JAVA, PYTHON, Results
+from benches.harness.results import JAVA, PYTHON, Results
 from benches.harness.works import MODELS, SHAPES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -18,7 +18,7 @@ GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)
 SHORTFALLS_SHOWN = 6
 SCALING = re.compile(r"single records, (\d+) ms round trip, (\d+) sessions?")
 OURS = "#1565c0"
-PEER_COLORS = {JAVA: "#b5651d", PYTHON: "#ef8a17", FILES: "#b8bec6"}
+PEER_COLORS = {JAVA: "#b5651d", PYTHON: "#ef8a17"}
 
 
 def throughput_chart(results):
@@ -29,11 +29,11 @@ def throughput_chart(results):
         jobs = {name: ways for name in SHAPES if (ways := tables.headline(results, name, model))}
         for position, (way, color) in enumerate(bars.items()):
             rates = [ways[way].count / ways[way].seconds / 1e6 for ways in jobs.values()]
-            places = [number + (position - 1.5) / 5 for number in range(len(jobs))]
-            axes.bar(places, rates, 1 / 5, color=color, label="iotpool" if color == OURS else way)
+            places = [number + (position - 1) / 4 for number in range(len(jobs))]
+            axes.bar(places, rates, 1 / 4, color=color, label="iotpool" if color == OURS else way)
         axes.set_xticks(range(len(jobs)), list(jobs))
         axes.set_title(f"{model} model", loc="left")
-    figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=4, loc="outside lower center")
+    figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=3, loc="outside lower center")
     return figure
 
 
@@ -76,7 +76,8 @@ def main():
     results = Results.load()
     rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
     for name, chart in {"throughput": throughput_chart, "scaling": scaling_chart}.items():
-        chart(results).savefig(DOCS / f"{name}.png", dpi=130, metadata={"Software": None})
+        if (figure := chart(results)).axes:
+            figure.savefig(DOCS / f"{name}.png", dpi=130, metadata={"Software": None})
     parts = {
         "means": tables.means(results),
         "shapes": tables.shapes(results),

@@ -13,6 +13,8 @@ from iotpool.local import LocalServer
 from tests.support.mock_server import wait_for
 from tests.support.servers import fresh_name, quick_server
 
+pytestmark = pytest.mark.slow
+
 DEVICES = 200
 FIELDS = [f"s{number}" for number in range(10)]
 START = 1_700_000_000_000

@@ -15,7 +15,9 @@ MEAN_GOALS = {"tree": 2, "table": 3}
 
 
 def time_shape(bench, work, at_least):
-    timings = bench.write(work, {"write_frame": ways.write_frame()}, peers=[JAVA, PYTHON, FILES])
+    timings = bench.write(
+        work, {"write_frame": ways.write_frame()}, peers=[JAVA, PYTHON, FILES], warm_up=False
+    )
     title = f"{work.name}, {work.model}: times as fast as the faster official client"
     bench.goal(title, tables.lead(timings), at_least=at_least)
 

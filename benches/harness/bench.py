@@ -18,7 +18,7 @@ PEERS = {
 }
 ROUNDS = int(os.environ.get("IOTPOOL_BENCH_ROUNDS") or sized(3, 1))
 # A way gets no further turn once its turns, with their preparation, have taken this many seconds.
-PATIENCE = 2 * ROUNDS
+PATIENCE, PATIENCE_IF_HUGE = 0.8 * ROUNDS, 1.6 * ROUNDS
 LARGE, HUGE = 200_000, 5_000_000  # points
 
 _warm = set()
@@ -78,7 +78,7 @@ class Bench:
                 if warm_up and not TINY and code_path not in _warm and name != IMPORT_DATA:
                     turn(way, warm_up_work)
                     _warm.add(code_path)
-            patience = PATIENCE if work.points >= HUGE else PATIENCE / 2
+            patience = PATIENCE_IF_HUGE if work.points >= HUGE else PATIENCE
             return self._take_turns(title, work.points, "point", ways, turn, rounds or ROUNDS, patience)
 
     def compare(self, title, ways, *, count, unit, rounds=None, warm_up=True, server=False):
@@ -125,7 +125,7 @@ class Bench:
 
         def one_round():
             for name in order:
-                if spent[name] < patience and not _is_outrun(timings, name):
+                if spent[name] < patience and not _has_had_enough(timings, name):
                     start = time.monotonic()
                     sample = turn(ways[name])
                     assert sample, f"{name} timed nothing"
@@ -143,8 +143,9 @@ class Bench:
         return timings
 
 
-def _is_outrun(timings, name):
-    """Whether it is the official Python client, so far behind Java that no ratio will be taken from it."""
-    if name != PYTHON or JAVA not in timings or not (timings[name].samples and timings[JAVA].samples):
-        return False
-    return timings[name].seconds > 1.5 * timings[JAVA].seconds
+def _has_had_enough(timings, name):
+    """No ratio is taken from a limit, or from the official Python client once it is far behind Java."""
+    turns = len(timings[name].samples)
+    if name == PYTHON and turns and JAVA in timings and timings[JAVA].samples:
+        return timings[name].seconds > 1.3 * timings[JAVA].seconds
+    return name in (LIMIT, FILES) and turns >= max(ROUNDS - 1, 1)

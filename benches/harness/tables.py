@@ -155,7 +155,7 @@ def _each(timing, measure):
 
 
 def _memory(timing):
-    return "" if timing.memory is None else f"{round(timing.memory / 1e6, -1):,.0f}"
+    return "" if timing.memory is None else _number(max(round(timing.memory / 1e6), 0))
 
 
 def _ratio(numerator, denominator):
@@ -167,4 +167,4 @@ def _number(value):
     if not value:
         return "0"
     places = 1 - math.floor(math.log10(abs(value)))
-    return f"{round(value, places):,.{max(places, 0)}f}"
+    return f"{round(value, places):,.{0 if isinstance(value, int) else max(places, 0)}f}"
