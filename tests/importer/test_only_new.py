@@ -106,7 +106,7 @@ def test_a_log_that_is_cut_anywhere_has_each_row_stored_once(tree_pool, device, 
         try:
             report = import_files(tree_pool, path, device, only_new=True)
         except DataError:
-            assert "é\r\n".encode() not in path.read_bytes()  # Before its first row, it may be no table.
+            assert b"note\r\n" not in path.read_bytes()  # A title alone is no table.
             continue
         rows += report.rows
         assert (report.rejected, values()) == (0, [1.5, 22.25, 3, 4.125][:rows])
