@@ -67,7 +67,9 @@ def test_export_and_restore(bench, store, tmp_path, name, model):
         )
 
     def export_tsfile(run):
-        rows = ["-q", f"select * from {source.target}.**"]
+        """The server has too little memory for one query of a fleet's series, so each site gets its own."""
+        sites = dict.fromkeys(site for site, _ in work.devices[0])
+        rows = ["-q", ";".join(f"select * from {source.target}.{site}.*" for site in sites)]
         if model == "table":
             rows = ["-table", source.target, "-q", f"select * from {source.target}"]
         run.command(*official_command(source, "ExportData", "-ft", "tsfile", "-t", emptied(tsfile), *rows))

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from iotpool.client import Client
-from iotpool.cluster.executor import Executor, PinnedExecutor
+from iotpool.cluster.executor import Executor
 from iotpool.data.names import backquote, device_path, split_path, sql_path, table_name, tree_node
 from iotpool.data.tags import label_text
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.query.arrow import arrow_schema, to_pandas, to_polars
 from iotpool.query.datasets import Device, Filter, TimeRange, TreeDataset, tree_datasets
-from iotpool.query.parallel import in_parallel
+from iotpool.query.parallel import in_parallel, threads_for
 from iotpool.query.statements import clock_of
 from iotpool.query.text import as_text
 from iotpool.schema.catalog import list_table, readable_fields
@@ -29,7 +29,6 @@ from iotpool.schema.introspect import require_readable
 log = logging.getLogger("iotpool.frame")
 
 _MAX_PATTERNS = 32  # Beyond this, it is quicker to list all devices than those that ``where`` names.
-_MAX_THREADS = 4
 _NAMES_SHOWN = 12
 
 
@@ -97,7 +96,7 @@ def _read_table(
             fields={name: table.fields[name] for name in fields if name in table.fields},
         )
     schema = table.schema(executor)
-    threads = _threads(executor)
+    threads = threads_for(executor)
     limit = 2 * threads * table.devices_per_query  # Many more queries than threads would be slower than one.
     devices = table.find_devices(executor, where, limit) if table.tags and threads > 1 else []
     if 1 < len(devices) < limit:
@@ -137,16 +136,12 @@ def _read_tree(
         columns = [rows.column(0), *_last_nodes(rows.column(1), len(tags)), *rows.columns[2:]]
         yield pa.Table.from_arrays(columns, schema=pa.schema([*leading, *list(schema)[2:]]))
 
-    datasets, threads = tree_datasets(devices), _threads(executor)
+    datasets, threads = tree_datasets(devices), threads_for(executor)
     reads = [partial(read, each, part) for each in datasets for part in each.parts(each.devices, threads)]
     # A table without rows gives its type to a field that none of the chosen devices has.
     unread = [item for item in types.items() if not any(item[0] in each.fields for each in datasets)]
     empty = pa.schema([*leading, *arrow_schema(unread, {}, clock)]).empty_table()
     return names, [empty, *itertools.chain.from_iterable(_run_all(reads, threads))]
-
-
-def _threads(executor: Executor) -> int:
-    return 1 if isinstance(executor, PinnedExecutor) else min(executor.settings.pool_size, _MAX_THREADS)
 
 
 def _run_all(reads: Sequence[Callable[[], Iterator[Any]]], threads: int) -> list[list[Any]]:

@@ -14,6 +14,7 @@ from iotpool.data.names import backquote, sql_name, sql_path
 from iotpool.data.types import DataType
 from iotpool.errors import DataError
 from iotpool.query.arrow import arrow_schema
+from iotpool.query.parallel import in_parallel, threads_for
 from iotpool.query.result import Result, Row
 from iotpool.query.statements import clock_of, query
 
@@ -254,11 +255,15 @@ class TreeDataset(Dataset):
     ) -> Iterator[tuple[str, list[int | None]]]:
         """Each device's path, and the result of each function for each field."""
         columns = [f"{function}({backquote(name)})" for function in functions for name in self.fields]
-        for part in self.parts(self.devices if devices is None else devices):
+
+        def ask(part: Sequence[Device]) -> Iterator[list[tuple[str, list[int | None]]]]:
             with self._select(executor, columns, part, times, by_device=True) as result:
                 positions = _positions(result, len(columns))
-                for row in result.rows(ticks=True):
-                    yield row[0], [None if position is None else row[position] for position in positions]
+                rows = result.rows(ticks=True)
+                yield [(row[0], [None if each is None else row[each] for each in positions]) for row in rows]
+
+        parts = self.parts(self.devices if devices is None else devices)
+        return chain.from_iterable(rows for _, rows in in_parallel(ask, parts, threads_for(executor)))
 
     def _select(
         self,

@@ -7,11 +7,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from iotpool.cluster.executor import Executor, PinnedExecutor
+
 Job = TypeVar("Job")
 Item = TypeVar("Item")
 
 _ENDED = object()
+_MAX_THREADS = 4
 _SECONDS_TO_STOP = 3
+
+
+def threads_for(executor: Executor) -> int:
+    """How many of an executor's sessions one read may use."""
+    return 1 if isinstance(executor, PinnedExecutor) else min(executor.settings.pool_size, _MAX_THREADS)
 
 
 def in_parallel(
