@@ -13,7 +13,8 @@ from iotpool.schema.server_config import ServerConfig
 from iotpool.tsfile import encode
 from tests.support.bulk import START, WEEK, WORDS, Twins, random_frame, readings
 from tests.support.frames import stored_cells
-from tests.support.servers import fresh_name
+from tests.support.mock_server import wait_for
+from tests.support.servers import fresh_name, quick_server
 
 SEEDS = int(os.environ.get("IOTPOOL_BULK_SEEDS", "2"))
 
@@ -202,6 +203,47 @@ def test_tags_in_another_order_fewer_and_more(table_pool, table):
     for tags in (["unit", "site"], ["site", "unit"], ["site"], ["line", "unit"], []):
         twins.write(frame.select(["time", "n", *tags]), tags=tags)
     assert twins.compare(["select * from TARGET", "describe TARGET", "show devices from TARGET"]) > 40
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        "moment TIMESTAMP TIME, k STRING TAG, v DOUBLE FIELD",
+        "k STRING TAG, v DOUBLE FIELD, moment TIMESTAMP TIME",
+    ],
+)
+def test_a_time_column_with_another_name_and_place(table_pool, table, columns):
+    table_pool.execute(f"CREATE TABLE {table}({columns})")
+    table_pool.write_frame(readings(2, k=["a", "b"], v=[1.0, 2.0]), table, tags="k", method="tsfile")
+    stored = table_pool.query(f"select * from {table} order by k").to_arrow()
+    assert stored.num_columns == 3 and stored["v"].to_pylist() == [1.0, 2.0]
+    assert stored["moment"].cast(pa.int64()).to_pylist() == [START, START + 10]
+
+
+@pytest.mark.slow
+def test_files_follow_the_servers_compressor_and_survive_its_compaction():
+    random, devices = np.random.default_rng(1), [("a", "b"), ("a", "c"), ("d", "e"), ("f", "g")]
+    settings = {
+        "compressor": "ZSTD",
+        "compaction_schedule_interval_in_ms": 1000,
+        "inner_compaction_candidate_file_num": 2,
+    }
+    with (
+        quick_server(heap="2G", settings=settings) as server,
+        SessionPool(server.url) as tree,
+        SessionPool(server.url, database="c") as table,
+    ):
+        table.execute("CREATE DATABASE c")
+        cases = [(Twins(tree, "root.c.t"), True), (Twins(tree, "root.c.u"), False), (Twins(table, "t"), True)]
+        for (twins, aligned), turn in itertools.product(cases, range(4)):
+            span = WEEK // 30 if turn < 2 else 3 * WEEK
+            frame = random_frame(random, devices[: 1 + 3 * (turn % 2)], 300, turn=turn, span=span)
+            twins.write(frame, aligned=aligned, durable=True)
+        for database in ("root.c", "c"):
+            merged = f"*/data/*/data/*sequence/{database}/*/*/*-*-[1-9]-*.tsfile"
+            wait_for(lambda merged=merged: list(server.folder.glob(merged)), timeout=60)
+        assert {row[5] for row in tree.query("SHOW TIMESERIES root.c.**")} == {"ZSTD"}
+        assert all(twins.compare() > 5000 for twins, _ in cases)
 
 
 def test_more_devices_and_fields_than_an_index_node_holds(place):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
-from iotpool.data.names import split_series, sql_name, sql_path
+from iotpool.data.names import join_path, split_path, split_series, sql_name, sql_path
 from iotpool.data.types import DataType
 from iotpool.schema.cache import SchemaCache, Series, targets_of
 from iotpool.schema.introspect import families
@@ -59,8 +59,7 @@ class Eligibility:
         yield from self._about_times(batches)
         if self._config.replicas > 1:
             yield from self._about_replicas(batches, tags, existing, loaded_only)
-        if growing or tags:
-            yield from self._about_settings(bool(growing), bool(tags))
+        yield from self._about_settings(bool(growing), bool(tags))
         if not tags:
             yield from self._about_devices(batches, existing, growing)
 
@@ -140,7 +139,7 @@ class Eligibility:
             )
             theirs = settings.get(f"default_{word}_encoding", ours)
             rounds = ours == "GORILLA" and theirs not in _EXACT_FOR_REALS
-            if theirs != ours and (rounds or not table_model):
+            if theirs != ours and (rounds if table_model else creates):
                 yield f"the server has default_{word}_encoding={theirs}, which a load would not apply"
 
     def _about_devices(
@@ -163,7 +162,7 @@ class Eligibility:
                 if path in existing and path not in aligned:
                     yield Remedy(
                         f"the user may not read the schema of {path}, which must be checked before a load;"
-                        f" GRANT READ_SCHEMA ON {'.'.join(path.split('.')[:2])}.** TO USER {self._user}"
+                        f" GRANT READ_SCHEMA ON {join_path(split_path(path)[1:2])}.** TO USER {self._user}"
                     )
                 for name, oddity in self._odd_fields.get(path, {}).items():
                     if name in batch.names:

@@ -110,6 +110,7 @@ class FilePlanner:
         self._attributes.clear()
         self._tags.clear()
         self._loaded_only.clear()
+        self._under_way = False
 
     def _forget_answers(self) -> None:
         self._config = ServerConfig(self._executor)
