@@ -75,7 +75,12 @@ def halfway(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model", "death"), [("tree", signal.SIGKILL), ("table", signal.SIGKILL), ("table", signal.SIGINT)]
+    ("model", "death"),
+    [
+        ("tree", signal.SIGKILL),
+        ("table", signal.SIGKILL),
+        pytest.param("table", signal.SIGINT, marks=pytest.mark.slow),
+    ],
 )
 def test_each_command_resumes_where_it_was_killed(run, iotdb_server, slices_read, tmp_path, model, death):
     url = iotdb_server.url

@@ -15,7 +15,7 @@ def execute(pool, script):
         pool.execute(statement)
 
 
-@pytest.fixture(params=["restore", "copy"])
+@pytest.fixture(params=["restore", pytest.param("copy", marks=pytest.mark.slow)])
 def move(request, run, iotdb_server, tmp_path):
     """Moves a source by way of a folder, or directly. It returns what was printed for the last step."""
 
