@@ -92,7 +92,7 @@ def test_a_borrowed_session_and_an_awaited_pool_read_alike(place, written):
             pd.testing.assert_frame_equal(ordered(frame), ordered(written))
 
 
-def test_a_field_of_several_types_keeps_every_value(tree_pool, device, caplog):
+def test_a_field_of_several_types_keeps_every_value(tree_pool, device):
     tree_pool.insert_tablets(
         [
             Tablet(
@@ -114,14 +114,15 @@ def test_a_field_of_several_types_keeps_every_value(tree_pool, device, caplog):
         "big": [2**53 + 1, 0.5],
         "s": [True, "on"],
     }
-    assert not caplog.records
-    table = tree_pool.read_frame(device, tags="pump", into="arrow").sort_by("pump")
-    assert table.select(["big", "s", "Device"]).to_pydict() == {
-        "big": [str(2**53 + 1), "0.5"],
-        "s": ["true", "on"],
-        "Device": [None, 1.0],
-    }
-    assert "'big', 's' came as text" in caplog.text
+    for into in "arrow", "polars":
+        read = tree_pool.read_frame(device, tags="pump", into=into)
+        rows = sorted(read.to_pylist() if into == "arrow" else read.to_dicts(), key=lambda row: row["pump"])
+        assert [(row["big"], row["s"], row["Device"]) for row in rows] == [
+            (2**53 + 1, True, None),
+            (0.5, "on", 1.0),
+        ]
+        with pytest.raises(DataError, match="no type for"):
+            tree_pool.write_frame(read, f"{device}_2", tags="pump")
 
 
 def test_an_alias_does_not_pass_for_another_devices_field(tree_pool, device):

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import click
@@ -11,14 +12,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 from rich.cells import cell_len
 
+from iotpool.data.time import PER_SECOND
 from iotpool.query.arrow import in_chunks, require_distinct
 from iotpool.query.result import Result
-from iotpool.query.text import as_text, join, map_distinct
 
 _FORMULA = r"^(\s*[-=+@]|[\t\r])"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _MAX_PADDED_WIDTH = 60
 _ROW_GROUP_BYTES = 64 << 20
+_SECONDS_OF_YEARS_1_TO_9999 = range(-62135596800, 253402300800)
 _json_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -59,19 +61,19 @@ def write_csv(result: Result, file: BinaryIO, *, verbatim: bool) -> int:
 
     def cells(column: Any, place: str) -> Any:
         if not pa.types.is_string(column.type):
-            return as_text(column).fill_null("")
+            return _as_text(column).fill_null("")
         if not verbatim:
             is_formula = pc.and_not(*(pc.match_substring_regex(column, rule) for rule in (_FORMULA, _NUMBER)))
             formulas[place] += is_formula.true_count
-            column = pc.if_else(is_formula, join("'", column), column)
-        return join('"', pc.replace_substring(column, '"', '""'), '"').fill_null("")
+            column = pc.if_else(is_formula, _join("'", column), column)
+        return _join('"', pc.replace_substring(column, '"', '""'), '"').fill_null("")
 
     file.write(",".join(cells(pa.array(result.columns), "the header").to_pylist()).encode() + b"\n")
     for batch in result.batches():
         columns = [
             cells(column, repr(name)) for name, column in zip(result.columns, batch.columns, strict=True)
         ]
-        _write_lines(file, join(pc.binary_join_element_wise(*columns, ","), "\n"))
+        _write_lines(file, _join(pc.binary_join_element_wise(*columns, ","), "\n"))
         rows += batch.num_rows
     if +formulas:
         click.echo(
@@ -89,7 +91,7 @@ def write_json_lines(result: Result, file: BinaryIO) -> int:
         parts: list[Any] = []
         for name, column in zip(result.columns, batch.columns, strict=True):
             parts += [f"{',' if parts else '{'}{_json_text(name)}:", _json_values(column).fill_null("null")]
-        _write_lines(file, join(*parts, "}\n"))
+        _write_lines(file, _join(*parts, "}\n"))
         rows += batch.num_rows
     return rows
 
@@ -107,7 +109,7 @@ def write_parquet(result: Result, file: BinaryIO) -> int:
 def _table_cells(column: Any) -> list[str]:
     if pa.types.is_string(column.type):
         return ["null" if text is None else _visible(text) for text in column.to_pylist()]
-    return list(as_text(column).fill_null("null").to_pylist())
+    return list(_as_text(column).fill_null("null").to_pylist())
 
 
 def _visible(text: str) -> str:
@@ -124,13 +126,44 @@ def _padded(cells: list[str], width: int, is_numeric: bool) -> list[str]:
 def _json_values(column: Any) -> Any:
     kind = column.type
     if pa.types.is_string(kind):
-        return map_distinct(column, _json_text)
-    text = as_text(column)
+        return _map_distinct(column, _json_text)
+    text = _as_text(column)
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return text
-    quoted = join('"', text, '"')
+    quoted = _join('"', text, '"')
     return pc.if_else(pc.is_finite(column), text, quoted) if pa.types.is_floating(kind) else quoted
 
 
 def _write_lines(file: BinaryIO, lines: Any) -> None:
     file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer())
+
+
+def _as_text(column: Any) -> Any:
+    """An Arrow array as text that reads back to the same values. Nulls stay null."""
+    if pa.types.is_binary(column.type):
+        return _map_distinct(column, lambda blob: "0x" + blob.hex())
+    if pa.types.is_timestamp(column.type):
+        return _format_times(column)
+    text = column.cast(pa.string())
+    if pa.types.is_floating(column.type):
+        return pc.if_else(pc.match_substring_regex(text, r"^-?\d+$"), _join(text, ".0"), text)
+    return text
+
+
+def _format_times(column: Any) -> Any:
+    """An Arrow array of timestamps as ISO 8601 text. A time outside the years 1 to 9999 stays a number."""
+    ticks, per_second = column.cast(pa.int64()), PER_SECOND[column.type.unit]
+    first = max(_SECONDS_OF_YEARS_1_TO_9999.start * per_second, -(2**63))
+    last = min(_SECONDS_OF_YEARS_1_TO_9999.stop * per_second, 2**63) - 1
+    is_date = pc.and_(pc.greater_equal(ticks, first), pc.less_equal(ticks, last))
+    text = pc.strftime(pc.if_else(is_date, column, None), "%Y-%m-%dT%H:%M:%S%Ez")
+    return pc.coalesce(text, ticks.cast(pa.string()))
+
+
+def _map_distinct(column: Any, convert: Callable[[Any], str]) -> Any:
+    encoded = column.dictionary_encode()
+    return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+
+
+def _join(*parts: Any) -> Any:
+    return pc.binary_join_element_wise(*parts, "")

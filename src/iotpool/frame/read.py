@@ -1,7 +1,6 @@
 """`read_frame`, which reads a table or tree devices back in the shape that `write_frame` takes."""
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,11 +21,8 @@ from iotpool.query.arrow import arrow_schema, to_pandas, to_polars
 from iotpool.query.datasets import Device, Filter, TimeRange, TreeDataset, tree_datasets
 from iotpool.query.parallel import in_parallel, threads_for
 from iotpool.query.statements import clock_of
-from iotpool.query.text import as_text
 from iotpool.schema.catalog import list_table, readable_fields
 from iotpool.schema.introspect import require_readable
-
-log = logging.getLogger("iotpool.frame")
 
 _MAX_PATTERNS = 32  # Beyond this, it is quicker to list all devices than those that ``where`` names.
 _NAMES_SHOWN = 12
@@ -62,16 +58,10 @@ def read_frame(
         names = parts[0].column_names
     else:
         names, parts = _read_tree(client.caller, target, _names(tags, "tags"), wanted, values, times)
-    table, mixed = _concatenate(parts, names)
-    if into == "pandas":
-        frame = to_pandas(table)
-        for name, column in mixed.items():
-            cells = (value for chunk in column for value in chunk.to_pylist())
-            frame[name] = np.fromiter(cells, object, len(frame))
-        return frame
-    if mixed:
-        log.warning("%s came as text, since no one type holds the values of all devices", _some(mixed))
-    return to_polars(table) if into == "polars" else table
+    table = _concatenate(parts, names)
+    if into == "arrow":
+        return table
+    return to_pandas(table) if into == "pandas" else to_polars(table)
 
 
 def _read_table(
@@ -212,35 +202,38 @@ def _last_nodes(paths: Any, count: int) -> list[Any]:
     ]
 
 
-def _concatenate(parts: list[Any], names: list[str]) -> tuple[Any, dict[str, list[Any]]]:
-    """One table of all parts, and the original chunks of each column that had to become text in it."""
-    fields, columns, mixed = [], [], {}
+def _concatenate(parts: list[Any], names: list[str]) -> Any:
+    """One table of all parts, with nulls where a part lacks a column."""
+    fields, columns = [], []
     for name in names:
-        given = [part.field(name) for part in parts if part.schema.get_field_index(name) >= 0]
+        field = next(part.field(name) for part in parts if part.schema.get_field_index(name) >= 0)
         chunks: list[Any] = []
         for part in parts:
             has_it = part.schema.get_field_index(name) >= 0
-            chunks += part.column(name).chunks if has_it else [pa.nulls(len(part), given[0].type)]
-        chunks = chunks or [pa.nulls(0, given[0].type)]
-        if (same_type := _in_one_type(chunks)) is None:
-            mixed[name], same_type = chunks, list(map(as_text, chunks))
-        fields.append(given[0].with_type(same_type[0].type))
-        columns.append(pa.chunked_array(same_type))
-    return pa.Table.from_arrays(columns, schema=pa.schema(fields)), mixed
+            chunks += part.column(name).chunks if has_it else [pa.nulls(len(part), field.type)]
+        columns.append(pa.chunked_array(_in_one_type(chunks or [pa.nulls(0, field.type)])))
+        fields.append(field.with_type(columns[-1].type))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
-def _in_one_type(columns: list[Any]) -> list[Any] | None:
-    """The columns in the narrowest type that changes no value, if there is one."""
-    types = {column.type for column in columns}
+def _in_one_type(arrays: list[Any]) -> list[Any]:
+    """The arrays as the narrowest type that changes no value, which may be a union of their own types."""
+    types = list(dict.fromkeys(array.type for array in arrays))
     if len(types) == 1:
-        return columns
-    if not all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in types):
-        return None
-    wide = pa.int64() if all(map(pa.types.is_integer, types)) else pa.float64()
-    try:
-        return [column.cast(wide) for column in columns]
-    except pa.ArrowInvalid:  # An integer beyond 2**53.
-        return None
+        return arrays
+    if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in types):
+        wide = pa.int64() if all(map(pa.types.is_integer, types)) else pa.float64()
+        with suppress(pa.ArrowInvalid):  # An integer may be beyond 2**53.
+            return [array.cast(wide) for array in arrays]
+    return [
+        pa.UnionArray.from_dense(
+            pa.array(np.full(len(array), types.index(array.type), np.int8)),
+            pa.array(np.arange(len(array), dtype=np.int32)),
+            [array if kind == array.type else pa.nulls(0, kind) for kind in types],
+            list(map(str, types)),
+        )
+        for array in arrays
+    ]
 
 
 def _names(given: str | Iterable[str], option: str) -> list[str]:

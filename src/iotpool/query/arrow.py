@@ -62,12 +62,15 @@ def to_pandas(table: Any) -> Any:
     nullable = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     names, use_threads = table.column_names, table.num_rows > _MIN_ROWS_FOR_THREADS
     roles = {field.name: field.metadata[ARROW_ROLE].decode() for field in table.schema if field.metadata}
+    table, unions = _without_unions(table)
     has_repeats = len(set(names)) < len(names)
     if has_repeats:  # SQL allows a name twice, but pyarrow picks dtypes by name.
         table = table.rename_columns([str(index) for index in range(len(names))])
     frame = table.to_pandas(types_mapper=nullable.get, use_threads=use_threads)
     if has_repeats:
         frame.columns = names
+    for name, values in unions.items():
+        frame[name] = pd.Series(values, dtype=object)
     if roles:
         frame.attrs[PANDAS_ROLES] = roles
     return frame
@@ -85,7 +88,19 @@ def to_polars(table: Any) -> Any:
         if pa.types.is_timestamp(field.type) and ":" in field.type.tz and not field.type.tz.endswith(":00"):
             in_utc = table.column(index).cast(pa.timestamp(field.type.unit, "UTC"))
             table = table.set_column(index, field.name, in_utc)
-    return pl.from_arrow(table, rechunk=False)
+    table, unions = _without_unions(table)
+    objects = [pl.Series(name, values, pl.Object) for name, values in unions.items()]
+    return pl.from_arrow(table, rechunk=False).with_columns(objects)
+
+
+def _without_unions(table: Any) -> tuple[Any, dict[str, list[Any]]]:
+    """The table with nulls for its unions, which neither library takes, and their values as objects."""
+    unions = {}
+    for index, field in enumerate(table.schema):
+        if pa.types.is_union(field.type):
+            unions[field.name] = table.column(index).to_pylist()
+            table = table.set_column(index, field.name, pa.nulls(len(table)))
+    return table, unions
 
 
 def require_distinct(names: Iterable[str], container: str) -> None:
