@@ -100,11 +100,13 @@ def test_filling_does_not_undo_a_correction_from_another_thread(place, monkeypat
     assert place.read("a", "b") == [(OLD, 3.0, 7.0)]
 
 
-def test_a_write_through_an_alias_is_not_undone(tree_pool, device):
-    tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(a(also) DOUBLE)")
-    tree_pool.execute(f"INSERT INTO {device}(time, a) VALUES ({OLD}, 1.0)")
-    tree_pool.insert_record(device, RowRecord(OLD, {"also": 2.0}))
-    assert [row[1] for row in tree_pool.query(f"SELECT a FROM {device}")] == [2.0]
+def test_a_write_through_an_alias_is_filled_and_not_undone(tree_pool, device):
+    tree_pool.execute(f"CREATE ALIGNED TIMESERIES {device}(a(also) DOUBLE, b DOUBLE)")
+    for value in (1.0, 2.0):
+        tree_pool.insert_tablet(Tablet(device, [OLD, OLD + 1], {"a": [value] * 2, "b": [value] * 2}))
+        tree_pool.execute("FLUSH root.test")
+    tree_pool.insert_tablet(Tablet(device, [OLD, OLD + 1], {"also": [3.0, None]}))
+    assert [row[1:] for row in tree_pool.query(f"SELECT a, b FROM {device}")] == [(3.0, 2.0), (2.0, 2.0)]
 
 
 def test_a_user_who_may_not_write_or_read_the_other_fields_still_writes(place, user):

@@ -23,6 +23,7 @@ from iotpool.data.types import UNTYPED
 from iotpool.pool.process import after_fork
 from iotpool.schema.burst import Burst, Target, all_fields, live_times, old_runs, unless_refused
 from iotpool.schema.cache import SchemaCache
+from iotpool.schema.introspect import aliases
 from iotpool.schema.readback import stored_cells
 
 _CELLS_A_PART = 2_000_000
@@ -180,11 +181,13 @@ def _parts(
     targets = {device: devices.table or devices.keys[device] for device in batch.runs[suspects, 0].tolist()}
     fields = dict(all_fields(executor, schema, list(set(targets.values()))))
     if devices.table is None:
-        # A name that exists, though not among the fields, is an alias. Filling could undo what it writes.
         paths = [path for path, known in fields.items() if not known.keys() >= set(batch.names)]
         for path, entry in schema.fetch(executor, paths, batch.names).items():
-            if any(name in entry.series.types and name not in fields[path] for name in batch.names):
-                fields[path] = {}
+            # A name that exists, though not among the fields, is an alias. It stands in for its field.
+            if used := (entry.series.types.keys() - fields[path].keys()).intersection(batch.names):
+                alias_of = {name: alias for name, alias in aliases(executor, path).items() if alias in used}
+                renamed = {alias_of.get(name, name): kind for name, kind in fields[path].items()}
+                fields[path] = renamed if len(alias_of) == len(used) else {}  # The user may not see them.
     alike = defaultdict(list)
     for run, device in enumerate(batch.runs[:, 0].tolist()):
         alike[tuple(fields[targets[device]].items()) if device in targets else ()].append(run)

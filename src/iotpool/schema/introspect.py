@@ -138,6 +138,12 @@ def templates_in_use(ask: Callable[[str], Iterable[Row]]) -> Iterator[tuple[str,
             yield name, paths
 
 
+def aliases(executor: Executor, device: str) -> dict[str, str]:
+    """The alias of each field of a device that has one. Empty for a user who may not read its schema."""
+    listing = _listing(executor, f"SHOW TIMESERIES {sql_path(device)}.*")
+    return {split_series(series)[1]: split_path(alias)[0] for series, alias, *_ in listing if alias}
+
+
 def keeps_two_decimals(executor: Executor, device: str, name: str) -> bool:
     """Whether a FLOAT or DOUBLE series has an encoding that rounds its values when they go to disk."""
     listing = _listing(executor, f"SHOW TIMESERIES {sql_path(device)}.{backquote(name)}")
