@@ -152,13 +152,15 @@ def test_an_outage_does_not_hold_up_sigterm_or_change_text(tree_pool, proxy, bro
     assert [row.get("alarm") for row in stored(tree_pool, f"{device}.t1")] == [None, "high", "none"]
 
 
-def test_the_rejects_are_bounded(tree_pool, broker, device, tmp_path):
+def test_the_rejects_are_bounded(tree_pool, broker, device, tmp_path, caplog):
     state = tmp_path / "state"
     with start(tree_pool, broker, device, state, limits=Limits(rejects_bytes=4000)) as collector:
         publish(broker, [("farm/t1/data", f"{{{number}") for number in range(100)])
         taken(collector, 100)
     assert 2000 < sum(file.stat().st_size for file in state.glob("rejects*")) <= 4000
     assert (collector.stats().rejects, rejects_in(state)[-1]["iotpool_payload"]) == (100, "{99")
+    deleted = sum(record.args[0] for record in caplog.records if record.msg.startswith("deleted"))
+    assert deleted + len(rejects_in(state)) == 100
 
 
 def test_the_command_starts_alone_reports_and_drains(tree_pool, iotdb_server, broker, device, tmp_path):

@@ -120,6 +120,9 @@ def command(server: Server, state: Path | None, metrics: str | None, dry_run: bo
 
     A payload is a JSON object, a list of them, a bare value or line protocol. A message is acknowledged to
     the broker only when its rows are in the state folder.
+
+    A message's keys are its columns. Its time is the key time, timestamp or ts, or the one that --time names,
+    or else its arrival. With --time arrival, that is the time of every message.
     """
     from iotpool.collector import Collector, Limits
     from iotpool.collector.metrics import serve_metrics

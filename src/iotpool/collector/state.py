@@ -127,7 +127,9 @@ class RejectsFile:
             for place, line in enumerate(lines):
                 if size and size + len(line) > self._half:
                     if self._older.exists():
-                        log.warning("the rejects have reached their limit, so the oldest are deleted")
+                        with self._older.open("rb") as older:
+                            deleted = sum(1 for _ in older)
+                        log.error("deleted the %d oldest rejects, to stay within --rejects-size", deleted)
                     self.path.replace(self._older)
                     return lines[place:]
                 size += file.write(line)
