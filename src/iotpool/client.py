@@ -5,7 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,6 @@ from iotpool.data.accumulate import RowAccumulator, to_batches
 from iotpool.data.batch import Batch, to_batch
 from iotpool.data.duplicates import overwriting_rows
 from iotpool.data.joining import join_small
-from iotpool.data.names import device_path
 from iotpool.data.rows import RowRecord, Tablet
 from iotpool.data.tags import TagOrder
 from iotpool.data.time import TimeConverter
@@ -44,7 +43,9 @@ _COMMENTS = r"(?:\s|--[^\r\n]*+|/\*.*?\*/)*+"
 _ONLY_READS = re.compile(r"\s*(show|count|desc|explain|(select|with)(?!.*\binto\b))", re.I | re.S)
 _KEEPS_SCHEMA = re.compile(r"\s*(select|with|show|count|desc|explain|insert|flush|delete\s+from)", re.I)
 _DELETES = re.compile(rf"{_COMMENTS}(delete|drop|truncate|deactivate|alter)\b", re.I | re.S)
-_INSERTS = re.compile(rf"""{_COMMENTS}insert\s+into\s+((?:`[^`]*`|"[^"]*"|[^\s(`"])+)""", re.I | re.S)
+_TARGET = r"""(?:`[^`]*`|"[^"]*"|[^\s(),`"])+"""
+_INSERTS = re.compile(rf"{_COMMENTS}insert\s+into\s+({_TARGET})", re.I | re.S)
+_SELECTS_INTO = re.compile(rf"{_COMMENTS}select\b.*\binto\b", re.I | re.S)
 
 
 class Client:
@@ -209,8 +210,8 @@ class Client:
         try:
             with self.checkpointer.deleting() if _DELETES.match(str(sql)) else nullcontext():
                 yield
-            if (insert := _INSERTS.match(str(sql))) and self.caller.table_dialect == self.table_model:
-                self.checkpointer.log.note_statement(self._place_of(insert[1]), self.checkpointer.owner)
+            for place in self._places_written(str(sql)):
+                self.checkpointer.log.note_statement(place, self.checkpointer.owner)
         finally:
             if not _ONLY_READS.match(str(sql)):
                 self._gaps.forget()
@@ -218,14 +219,17 @@ class Client:
                 for client in filter(None, (self, self._parent)):
                     client.schema.clear()
 
-    def _place_of(self, target: str) -> str:
-        """What a checkpoint must flush after an INSERT statement into this."""
+    def _places_written(self, sql: str) -> list[str]:
+        """What a checkpoint must flush after a statement."""
+        insert = _INSERTS.match(sql)
+        if self.caller.table_dialect != self.table_model:
+            return []
         if self.table_model:
-            database = re.match(r'"?([^".]+)"?\.', target)
-            return database[1].lower() if database else str(self.caller.database)
-        with suppress(DataError):
-            return device_path(target)
-        return target
+            database = insert and re.match(r'"?([^".]+)"?\.', insert[1])
+            return [database[1].lower() if database else str(self.caller.database)] if insert else []
+        # The target of SELECT INTO may take its first nodes from the source.
+        paths = re.findall(rf"\broot\.{_TARGET}", sql) if _SELECTS_INTO.match(sql) else []
+        return [re.sub(r"`([^\W\d]\w*)`", r"\1", path) for path in ([insert[1]] if insert else paths)]
 
 
 def _recover(checkpointer: Checkpointer) -> bool:

@@ -19,7 +19,7 @@ from iotpool.errors import Error, PoolClosed, WriteError
 from iotpool.ingest.coalescer import Coalescer
 from iotpool.pool import PoolStats
 from iotpool.pool.network import SslOption
-from iotpool.pool.process import at_exit, drain_on_sigterm, exit_deadline
+from iotpool.pool.process import at_exit, exit_deadline
 from iotpool.query.result import Result
 from iotpool.writer.writer import CLOSE_TIMEOUT, EXIT_PATIENCE, MAX_BYTES, MAX_DELAY, SPOOL_BYTES, Writer
 
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("iotpool.recovery")
 
 _HURRIED_SECONDS = 2.0
-
-drain_on_sigterm()  # Only the main thread may do this, and a pool may be made on another.
 
 
 class Session:
@@ -185,7 +183,6 @@ class SessionPool(Session):
         self._writers: list[weakref.ref[Writer]] = []
         self._is_closed = self._is_disconnected = False
         at_exit(self.client, _checkpoint_at_exit)
-        drain_on_sigterm()
 
     def insert_record(self, target: str, record: RowRecord) -> None:
         """Store one row in a device or table. Calls that find no free session share a request."""
@@ -233,9 +230,9 @@ class SessionPool(Session):
         checkpointer = self.client.checkpointer
         checkpointer.require_flush()
         for writer in self._open_writers():
-            writer.flush()
-        if not checkpointer.checkpoint():
-            checkpointer.require_flush()
+            if not writer._buffer.is_closed:
+                writer.flush()
+        checkpointer.checkpoint(is_required=True)
         checkpointer.report_exposed(is_asked=True)
         self.client.check_casts()
         checkpointer.raise_failures()

@@ -92,6 +92,26 @@ def test_a_user_who_may_not_flush_closes_quietly_and_is_told_on_asking(site):
     assert site.read() == numbered(range(2))
 
 
+def test_select_into_is_flushed_too(iotdb_server, tree_pool, device, statements):
+    write_one(tree_pool, 1, device)
+    with SessionPool(iotdb_server.url) as pool:
+        pool.execute(f"SELECT value INTO {device}_copy(value) FROM {device}")
+    assert flushes(statements) == ["FLUSH root.`test`"]
+
+
+def test_the_privilege_to_flush_may_come_and_go(mock):
+    succeed, denial = mock.handlers["executeStatementV2"], structs.TSExecuteStatementResp(status(803))
+    with SessionPool(mock.url, database="plant") as pool, pool.writer() as writer:
+        writer.flush(durable=True)
+        writer.write("t", START, {"v": 1.0})
+        writer.flush()
+        mock.handlers["executeStatementV2"] = lambda _: denial
+        with pytest.raises(AuthError):
+            writer.flush(durable=True)
+        mock.handlers["executeStatementV2"] = succeed
+    assert len(flushes(mock.statements)) == 2
+
+
 def test_the_log_never_outgrows_its_bound(mock, monkeypatch):
     monkeypatch.setattr(unflushed, "LOG_BYTES", 4000)
     with SessionPool(mock.url, database="plant") as pool:

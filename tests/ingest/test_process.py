@@ -77,6 +77,16 @@ def test_a_programs_own_handler_is_never_replaced(site):
 
 
 @tree_only
+def test_python_still_shows_the_default_and_a_busy_main_thread_cannot_hold_the_process(site):
+    ending = (
+        "import iotpool.pool.process; iotpool.pool.process.SIGTERM_SECONDS = 0.5; write([0]);"
+        " assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL; sys.setswitchinterval(600);"
+        " os.kill(os.getpid(), signal.SIGTERM); sum(range(2**62))"
+    )
+    assert run(site, ending).returncode == -signal.SIGTERM
+
+
+@tree_only
 def test_the_workers_of_a_multiprocessing_pool_lose_no_row(site):
     ending = (
         "with multiprocessing.get_context('fork').Pool(2) as workers:"
@@ -106,7 +116,7 @@ def test_writers_that_are_dropped_unclosed_keep_no_threads(mock, mock_pool):
         mock_pool.writer().write("root.a.d", START + number, {"v": 1.0})
     wait_for(lambda: len(mock.inserts) == 60)
     gc.collect()
-    wait_for(lambda: threading.active_count() <= before + 1, 10)
+    wait_for(lambda: threading.active_count() <= before + 2, 10)  # for checkpoints, and for SIGTERM
 
 
 @pytest.mark.parametrize("way", ["writer", "records", "tablets"])

@@ -298,3 +298,13 @@ def test_prefork_workers_share_a_folder_and_a_survivor_sends_the_rows_of_the_dea
     assert (result.returncode, result.stdout) == (0, "40\n"), result.stderr
     assert site.read() == numbered(range(40))
     assert not list(tmp_path.rglob("*.rows"))
+
+
+def test_the_rows_of_another_part_go_before_new_ones(offline, mock, mock_pool, tmp_path):
+    with offline.writer(spool=tmp_path):
+        second = offline.writer(spool=tmp_path)
+        second.write(DEVICE, START, {"v": 1.0})
+        second.close(0)
+    with mock_pool.writer(spool=tmp_path, max_delay=0) as writer:
+        writer.write(DEVICE, START + 1, {"v": 1.0})
+    assert sent_to(mock) == [0, 1]

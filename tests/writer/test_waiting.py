@@ -1,8 +1,10 @@
 """A writer gives a row up only for a fault of that row."""
 
+import time
+
 import pytest
 
-from iotpool import RowRecord, WriteError
+from iotpool import RowRecord, ServerError, SessionPool, WriteError
 from iotpool.writer import NotDrained
 from tests.support.mock_server import wait_for
 from tests.support.servers import fresh_name, quick_server
@@ -99,7 +101,8 @@ def test_it_waits_out_a_real_quota():
         site.correct(0, 0.0)
         with new_user(site.other) as login:
             change_right(site, login, "GRANT")
-            site.other.execute(f"SET THROTTLE QUOTA request='2req/sec', type='write' ON {login['username']}")
+            quota = "request='2req/sec', 'type'='write'"
+            site.other.execute(f"SET THROTTLE QUOTA {quota} ON {login['username']}")
             with site.pool(retry_timeout=0, **login) as pool, pool.writer() as writer:
                 errors = set()
                 for row in range(1, 10):
@@ -141,3 +144,53 @@ def test_it_waits_for_free_descriptors(site, mock, tmp_path):
     result = run_program(NO_DESCRIPTORS, site.url, mock.url, site.target, tmp_path, START)
     assert result.returncode == 0, result.stderr
     assert site.read() == numbered(range(2000))
+
+
+def deny(mock, device):
+    def answer(call):
+        return 803 if device in str(call.argument) else 200
+
+    mock.default = answer
+
+
+@pytest.mark.parametrize("is_spooled", [False, True])
+def test_one_denied_row_stalls_no_backlog_and_fills_no_spool(mock, mock_pool, tmp_path, is_spooled):
+    deny(mock, "root.a.closed")
+    writer = mock_pool.writer(spool=tmp_path if is_spooled else None, spool_bytes=2**22)
+    writer.write("root.a.closed", START, {"v": 1.0})
+    rows, now = 200_000, int(time.time() * 1000)
+    append = [writer.appender(f"root.a.d{number}", list("abcdefghij")) for number in range(4)]
+    for row in range(rows):
+        append[row % 4](now + row // 4, [1.0] * 10)
+    wait_for(lambda: writer.stats().stored == rows)
+    with pytest.raises(WriteError) as caught:
+        writer.close(0)
+    assert [row.target for row in caught.value.rows] == ["root.a.closed"]
+    assert (tmp_path / "failed.jsonl").exists() == is_spooled
+
+
+def test_a_flush_that_fails_is_no_fault_of_the_rows(mock, monkeypatch):
+    def refuse(*_):
+        raise ServerError("no", code=301)
+
+    monkeypatch.setattr("iotpool.ingest.unflushed.LOG_BYTES", 1000)
+    pool = SessionPool(mock.url, retry_timeout=0)
+    with pool, pool.writer() as writer, monkeypatch.context() as patch:
+        patch.setattr("iotpool.ingest.checkpoints.flush", refuse)
+        with pytest.raises(NotDrained, match="FLUSH failed"):
+            for row in range(12):
+                writer.write("root.a.d", START + row, {"v": 1.0})
+                writer.flush(1)
+    assert counts(writer) == (row + 1, 0, 0, 0)
+
+
+def test_a_job_that_may_not_flush_undoes_nothing_in_its_next_run(site, login, tmp_path):
+    change_right(site, login, "GRANT")
+    for rows in [1, 2], [3]:
+        with site.pool(**login) as pool, pool.writer(spool=tmp_path) as writer:
+            site.write(writer, rows)
+        with site.pool() as other:
+            other.execute(site.deletion(2, 2))
+        site.other.disconnect()  # No connection is left that could prove anything.
+        site.other.reconnect()
+    assert site.read() == numbered([0, 1, 3])

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from iotpool.cluster.retry import is_transient
 from iotpool.data.batch import Batch
-from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
+from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, PoolTimeout, ServerError
 from iotpool.ingest.checkpoints import Checkpointer
 from iotpool.ingest.failures import Failure
 from iotpool.ingest.inserter import Inserter, OnDone
@@ -54,7 +54,7 @@ class BulkWrite:
         if durable is True:
             checkpointer.require_flush()
         self._checkpointer, self._log, self._files = checkpointer, checkpointer.log, files
-        self._wanted, self._flushes, self._on_done = method, bool(durable), on_done
+        self._wanted, self._flushes, self._on_done = method, durable, on_done
         self._heir, self._owner = inserter.owner, Owner(self._note_failure, is_in_progress=True)
         self._executor = executor = inserter.executor.stoppable()
         self._inserter = inserter.twin(executor, self._owner)
@@ -143,7 +143,7 @@ class BulkWrite:
         """Waits until all is stored and, if that was asked for and is allowed, durable."""
         self.drain()
         if self._flushes and not self.durable:
-            self._checkpointer.checkpoint()
+            self._checkpointer.checkpoint(is_required=self._flushes is True)
         elif not self.durable:
             self._checkpointer.recover()
         if self._failure is not None:
@@ -292,7 +292,8 @@ class BulkWrite:
 
     def _end_load(self) -> None:
         """An insert loses to a file if it enters a memory table of late rows that is older than the file."""
-        self._sender.join()
+        if not self._sender.join(self._executor.pool.wait_timeout):
+            raise PoolTimeout("a file of an interrupted write is still being loaded; this write was not sent")
         self._checkpointer.flush_late_rows(self._loading)
         self._loading = set()
         self._log.before_next_write.pop(self, None)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic, sleep
+from typing import cast
 
 from iotpool.cluster.executor import Executor, UrgentExecutor
 from iotpool.cluster.flush import flush, flush_denied, may_flush
@@ -21,12 +22,13 @@ from iotpool.errors import (
     PoolClosed,
     PoolTimeout,
     ServerError,
+    TransientError,
 )
 from iotpool.ingest.failures import Failure, Unreported, not_on_disk
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.recovery import Recovery
 from iotpool.ingest.unflushed import Entry, Owner, UnflushedLog
-from iotpool.pool.process import after_fork, spawn
+from iotpool.pool.process import after_fork, drain_on_sigterm, spawn
 from iotpool.protocol.status import NO_PERMISSION
 from iotpool.query.statements import execute
 from iotpool.schema.cache import SchemaCache
@@ -94,12 +96,19 @@ class Checkpointer:
             with self._in_turn(deadline):
                 self._run(self._check, deadline)
 
-    def checkpoint(self, deadline: float | None = None) -> bool:
-        """True when all that was acknowledged is on the server's disk. False if the user may not flush."""
-        if self.log:
-            with self._in_turn(deadline):
-                self._run(self._flush, deadline)
-        return bool(self._may_flush) or not self.log
+    def checkpoint(self, deadline: float | None = None, *, is_required: bool = False) -> bool:
+        """True when all that was acknowledged is on the server's disk.
+
+        If the user may not flush, it returns False or, with ``is_required``, raises.
+        """
+        if not self.log:
+            return True
+        with self._in_turn(deadline):
+            self._may_flush = cast("bool | None", self._may_flush or None)  # It may have been granted since.
+            self._run(self._flush, deadline)
+            if is_required and self._may_flush is False:
+                raise flush_denied(self._executor)
+            return self._may_flush is not False
 
     def save(self, deadline: float | None) -> None:
         """The checkpoint before the pool ends. Raises WriteError if rows may be lost that no spool has."""
@@ -295,7 +304,11 @@ class Checkpointer:
             yield Recovery(self.log, inserter_for, executor.server.precision, is_last_try=is_last_try)
 
     def _make_room(self) -> bool:
-        return self._may_flush is not False and self.checkpoint()
+        try:
+            return self._may_flush is not False and self.checkpoint()
+        except ServerError as error:  # It is no fault of the write that needs the room.
+            reason = f"the pool's log is full, and FLUSH failed: {error}"
+            raise TransientError(reason, code=error.code) from error
 
     def _keep_failure(self, failure: Failure) -> None:
         log.error("%s", failure)
@@ -309,6 +322,7 @@ class Checkpointer:
     def _start_watching(self) -> None:
         with self._lock:
             if self._watcher is None:
+                drain_on_sigterm()
                 self._set_timer()
                 with suppress(RuntimeError):  # Without a thread, a full log and `close` still flush.
                     self._watcher = spawn("checkpoints", _watch, weakref.ref(self), self._wake)
@@ -326,7 +340,6 @@ class Checkpointer:
         deadline = monotonic() + 2 * _WATCH_INTERVAL
         try:
             if monotonic() >= self._due:
-                self._may_flush = self._may_flush or None  # The privilege may have been granted since.
                 if not self.checkpoint(deadline):
                     self._set_timer()
             elif is_half_full and self._may_flush is not False:

@@ -117,7 +117,7 @@ class Recovery:
         latest = acknowledged_at[self._by_row(lambda entry: entry.is_before_restart)].max(initial=0)
         is_recent = acknowledged_at >= latest - BLIND_SECONDS
 
-        lost, doubtful, settled = {}, {}, {}
+        lost, doubtful, settled, unchecked = {}, {}, {}, set()
         for name, cells in self._cells.items():
             rows, verdicts = cells.positions, cells.verdicts
             is_foreign = (verdicts == DIFFERENT) & ~cells.has_earlier_value
@@ -127,7 +127,9 @@ class Recovery:
             was_changed = (verdicts == _GONE) | (is_foreign & had_no_value[rows])
             was_changed |= (is_foreign | is_missing) & has_survived[rows]
             settled[name] = (verdicts != SAME) & ~is_lost
-            lost[name], doubtful[name] = rows[is_lost], rows[settled[name] & ~was_changed]
+            is_unchecked = settled[name] & (verdicts == _HIDDEN)
+            unchecked.update(self._entry_numbers(rows[is_unchecked]).tolist())
+            lost[name], doubtful[name] = rows[is_lost], rows[settled[name] & ~was_changed & ~is_unchecked]
             if (settled[name] & (verdicts == _GONE)).any():
                 log.warning("rows of the field %r are not restored, since their series is gone", name)
 
@@ -137,6 +139,12 @@ class Recovery:
                 " have taken them, or another client changed them; to be sure, write them again"
             )
             self._report(batch, np.arange(batch.rows), OutcomeUnknown(reason))
+        for owner in {self._entries[number].owner for number in unchecked}:
+            reason = (
+                "the server has restarted, and may have lost acknowledged rows that are too old to be resent"
+                " unseen. To guard against this, write as a user who may read or FLUSH"
+            )
+            owner.on_failure(Failure(OutcomeUnknown(reason)))
         for name, cells_to_forget in settled.items():
             self._void(name, cells_to_forget)
         for batch in self._parts(lost):

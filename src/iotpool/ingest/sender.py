@@ -119,6 +119,14 @@ class Sender:
                     self._threads.add(spawn(self._name, self._serve))
             self._changed.notify_all()
 
+    def cancel(self, work: Callable[[], object]) -> None:
+        """Drops the job that was submitted with this ``work`` and has not begun."""
+        with self._changed:
+            for job in [job for job in self._jobs if job.work is work]:
+                job.is_done, job.after = True, []
+                self._jobs.remove(job)
+            self._changed.notify_all()
+
     def hurry(self) -> None:
         """Ends the delays that `submit` was given."""
         with self._changed:

@@ -5,31 +5,29 @@ import itertools
 import logging
 import math
 import os
-import signal
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from types import FrameType
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
+
+from iotpool._core.pool import sigterm
 
 T = TypeVar("T")
 log = logging.getLogger("iotpool.pool")
 
 SIGTERM_SECONDS = 8.0
 """The bound on draining. Docker waits ten seconds before it kills."""
-_CHECKPOINTS = "iotpool.ingest.checkpoints"  # It holds a lock while it waits for the server.
 
 _Hooks = dict[int, tuple[weakref.ref[Any], Callable[[Any], object]]]
 _fork_hooks: _Hooks = {}
 _exit_stages: tuple[_Hooks, _Hooks, _Hooks] = {}, {}, {}
 _keys = itertools.count()
 _worker_exit: Any = None
-_killed_at, _is_draining = math.inf, False
-_interrupted_places: list[object] = []
+_killed_at = math.inf
+_sigterm_pipes: dict[int, int] = {}  # the end to write to, by process
 
 
 def after_fork(owner: T, hook: Callable[[T], object]) -> None:
@@ -65,49 +63,31 @@ def spawn(name: str, work: Callable[..., object], *arguments: object) -> threadi
 
 def drain_on_sigterm() -> None:
     """Have SIGTERM run the exit hooks before it ends the process, unless the program handles it itself."""
-    if (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    ):
-        with suppress(ValueError):  # in a subinterpreter
-            signal.signal(signal.SIGTERM, _on_sigterm)
+    with suppress(OSError, RuntimeError), ExitStack() as stack:  # The next call tries again.
+        if (process := os.getpid()) not in _sigterm_pipes:
+            pipe = os.pipe()
+            for end in pipe:
+                stack.callback(os.close, end)
+            spawn("sigterm", _await_sigterm, pipe[0])
+            stack.pop_all()
+            _sigterm_pipes[process] = pipe[1]
+        sigterm.catch(_sigterm_pipes[process])
 
 
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    global _killed_at, _is_draining
-    if signal.getsignal(number) is not _on_sigterm or _is_draining:
-        return  # A later handler passes the signal on, and the program decides. Or we are draining already.
-    _killed_at = min(_killed_at, time.monotonic() + SIGTERM_SECONDS)
-    seconds = _killed_at - time.monotonic()
-    with suppress(RuntimeError):
-        if seconds > SIGTERM_SECONDS / 2 and _may_hold_lock(frame):
-            spawn("sigterm", _signal_again, number)
-            return
-    _is_draining = True
-    try:
-        spawn("sigterm", _exit, _exit_stages[:2]).join(seconds)
-    except RuntimeError:
-        _exit(_exit_stages[:2])
-    finally:
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-        os._exit(128 + number)  # A container's first process is immune to the signal.
+def halt_if_terminating() -> None:
+    """Stops the calling thread for good if SIGTERM has come, as the signal itself would have."""
+    if sigterm.is_received():
+        threading.Event().wait()
 
 
-def _may_hold_lock(frame: FrameType | None) -> bool:
-    """Whether the main thread is running in this package, where it may hold a lock that draining needs.
-
-    Where it is found again and again at one place, it is waiting, and holds none.
-    """
-    _interrupted_places.append(frame and (frame.f_code, frame.f_lasti))
-    modules = {str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame)}
-    is_waiting = _interrupted_places[-3:] == _interrupted_places[-1:] * 3 and _CHECKPOINTS not in modules
-    return not is_waiting and any(module.startswith("iotpool.") for module in modules)
-
-
-def _signal_again(number: int) -> None:
-    time.sleep(0.002)
-    signal.pthread_kill(threading.main_thread().ident or 0, number)
+def _await_sigterm(pipe: int) -> None:
+    global _killed_at
+    sigterm.wait(pipe, SIGTERM_SECONDS)
+    if sigterm.is_received():
+        _killed_at = time.monotonic() + SIGTERM_SECONDS
+        for hooks in _exit_stages[:2]:
+            _run(hooks, newest_first=True)
+        sigterm.die()
 
 
 def _register(hooks: _Hooks, owner: T, hook: Callable[[T], object]) -> None:
@@ -124,15 +104,18 @@ def _run(hooks: _Hooks, *, newest_first: bool) -> None:
                 log.exception("%s failed", hook)
 
 
-def _exit(stages: tuple[_Hooks, ...] = _exit_stages) -> None:
-    for hooks in stages:
+def _exit() -> None:
+    for hooks in _exit_stages:
+        halt_if_terminating()
         _run(hooks, newest_first=True)
+    halt_if_terminating()
+    for hooks in _exit_stages:
         hooks.clear()
 
 
 def _forked() -> None:
-    global _killed_at, _is_draining
-    _killed_at, _is_draining = math.inf, False
+    global _killed_at
+    _killed_at = math.inf
     _run(_fork_hooks, newest_first=False)
     _cover_workers()
 

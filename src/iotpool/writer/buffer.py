@@ -6,10 +6,12 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import dropwhile
 from typing import NamedTuple
 
 from iotpool._core.rows.accumulator import Accumulator
 from iotpool.data.accumulate import RowLog
+from iotpool.errors import Error
 from iotpool.ingest.sender import Lane
 
 
@@ -51,6 +53,8 @@ class Part:
     mark: Mark
     lane: Lane
     is_open: bool = True
+    obstacle: Error | None = None
+    """What the server has said of its rows, which wait for that to be mended."""
     failing_since: float | None = None
 
 
@@ -61,7 +65,7 @@ class Buffer:
         self.lock = threading.RLock()
         self.progress = threading.Condition(self.lock)
         self.parts: dict[Part, None] = {}  # oldest first
-        self.is_closed = False
+        self.is_closed = True  # until the writer is whole
         self.max_bytes = max_bytes
         self.spool_room: int | None = None
         """With a spool, half of the budget is for rows on their way to it, and half for the parts."""
@@ -156,19 +160,30 @@ class Buffer:
             self.parts.update(dict.fromkeys(new))
             return new
 
-    def merge_following(self, part: Part, most_bytes: int) -> None:
-        """Moves the rows that wait behind a part in its lane into it."""
+    def merge_following(self, part: Part) -> list[Part]:
+        """Moves the rows that wait behind a part into it, or into new parts of the other lanes."""
         with self.lock:
-            following = list(self.parts)
-            for later in following[following.index(part) + 1 :]:
-                if later.lane.lanes != part.lane.lanes or part.rows.size >= most_bytes:
-                    break
-                if later.lane == part.lane:
-                    self.queued_bytes -= part.rows.size + later.rows.size
-                    part.rows.extend(later.rows)
-                    self.queued_bytes += part.rows.size
-                    later.rows, later.is_open = RowLog(), False
-                    del self.parts[later]
+            following = list(self.parts)[list(self.parts).index(part) + 1 :]
+            lanes = part.lane.lanes
+            # From the first part with another number of lanes on, all wait behind this one.
+            blocked = list(dropwhile(lambda later: later.lane.lanes == lanes, following))
+            in_lane = [
+                later for later in following[: len(following) - len(blocked)] if later.lane == part.lane
+            ]
+            new = [Part(RowLog(), blocked[0].mark, Lane(n, lanes)) for n in range(lanes)] if blocked else []
+            logs = [part.rows if each.lane == part.lane else each.rows for each in new]
+            self.queued_bytes -= sum(each.rows.size for each in (part, *in_lane, *blocked))
+            for later in in_lane:
+                part.rows.extend(later.rows)
+            for later in blocked:
+                later.rows.deal(logs)
+            for later in *in_lane, *blocked:
+                later.rows, later.is_open = RowLog(), False
+                del self.parts[later]
+            new = [each for each in new if each.rows]
+            self.queued_bytes += sum(each.rows.size for each in (part, *new))
+            self.parts.update(dict.fromkeys(new))
+            return new
 
     def skip(self, count: int, end: int) -> None:
         """The next rows are lost."""

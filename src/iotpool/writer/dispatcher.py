@@ -5,28 +5,19 @@ import math
 import queue
 import threading
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from time import monotonic
-
-import numpy as np
 
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator, RowLog
-from iotpool.data.batch import Batch
-from iotpool.data.duplicates import overwriting_rows
-from iotpool.errors import OutcomeUnknown
 from iotpool.ingest.failures import Failure, NotDrained, count_rows
-from iotpool.ingest.rows import Outcome, RowError, store_rows
-from iotpool.ingest.sender import AGAIN, Lane, Sender
-from iotpool.ingest.unflushed import Owner
-from iotpool.pool.process import spawn
-from iotpool.schema.rejected import RejectedCells
-from iotpool.writer.buffer import Buffer, Mark, Part
-from iotpool.writer.errors import Reporter, failure_of, save_failed_rows
+from iotpool.ingest.rows import RowError
+from iotpool.pool.process import drain_on_sigterm, spawn
+from iotpool.writer.buffer import Buffer, Mark
+from iotpool.writer.errors import Reporter, failure_of
+from iotpool.writer.lanes import Lanes
 from iotpool.writer.spool import Spool, SpoolError, SpoolFolder
 from iotpool.writer.window import Window
 
@@ -34,14 +25,6 @@ log = logging.getLogger("iotpool.writer")
 
 _TICK = 1.0
 _SPOOL_PATIENCE = 0.002
-_MOST_LANES = 32  # More would only make the batches smaller.
-_WARNING_INTERVAL = 60.0
-_PART_BYTES = 3 * 2**19
-# With such a backlog, rows go into one lane of large parts, which can be loaded as TsFiles.
-_BACKLOG_BYTES = 2**22
-_LARGE_PART_BYTES = 24 * 2**20
-_SECONDS_WITHOUT_FILES = 10.0  # after a large part has proved unfit for them
-_ALL_LANES = Lane(0, 0)
 
 
 @dataclass(slots=True)
@@ -66,38 +49,34 @@ class Dispatcher:
         max_delay: float,
     ) -> None:
         self._client, self._intake, self._buffer, self._reporter = client, intake, buffer, reporter
-        self._folder, self._spool = folder, spool
-        self._owner = Owner(self._on_lost, buffer.note_resent, is_spooled=spool is not None)
-        self._inserter = client.inserter_on(client.caller.stoppable(), self._owner)
-        self._sender = Sender("writer-lane", self._count_lanes)
+        self._spool = spool
+        self.lanes = Lanes(client, buffer, reporter, folder if spool else None, self._note_progress)
         # Rows must have reached the spool by `max_delay`, not only have set out for it.
         self._delay = max_delay / 2 if spool else max_delay
         self._deadlines: queue.SimpleQueue[float] = queue.SimpleQueue()
         self._due = math.inf  # when the intake's rows must move on
         self._thread: threading.Thread | None = None
-        self._untold: deque[tuple[int, int]] = deque()  # a failure's number, and the position of its part
         self._busy = threading.RLock()  # for the spool and the backlog; taken before the buffer's lock
         self._backlog: deque[_OnDisk | RowLog] = deque()
         self._spool_waiters: list[tuple[int, Future[None]]] = []
         self._spooled_until = self._unspooled_until = 0
         self._disk_is_failing = False
-        self._warned_at = self._try_files_at = -math.inf
         self.is_finished = False
-        self.window = None if spool is None else Window(spool, self._inserter, client.checkpointer)
+        self.window = None if spool is None else Window(spool, self.lanes.inserter, client.checkpointer)
         self._follow_server()
         if spool is not None:
             self._take_over(spool)
 
     def _take_over(self, spool: Spool) -> None:
         buffer = self._buffer
-        self._owner.on_flushed, self._owner.on_deleted = self._record_progress, self._on_deleted
+        self.lanes.owner.on_flushed, self.lanes.owner.on_deleted = self._record_progress, self._on_deleted
         buffer.spool_room, buffer.spool_end, buffer.dealt = spool.room, spool.end, Mark(0, spool.sent)
         unsent = sum(block.row_count for _, block in spool.blocks(spool.sent, spool.end, load=False))
         buffer.recovered = buffer.waiting = self._spooled_until = unsent
         buffer.spool_bytes = spool.size
         buffer.rebalance()
         if self.is_inheriting:
-            self._sender.submit(self._inherit, _ALL_LANES)
+            self.lanes.run_first(self._inherit)
         if spool.sent < spool.end:
             self._backlog.append(_OnDisk(spool.end, unsent))
             buffer.note_arrival(0)
@@ -116,14 +95,16 @@ class Dispatcher:
             self._wake(monotonic() + self._delay)
 
     def hurry(self) -> None:
-        self._sender.hurry()
+        self.lanes.sender.hurry()
         self._wake(-math.inf)
 
     def spooled(self) -> Future[None]:
         """Spools on the caller's thread if it can, since handing over would take longer than writing."""
         waiter: Future[None] = Future()
         written = self._buffer.written
-        if self._busy.acquire(timeout=_SPOOL_PATIENCE):
+        # On the main thread, Ctrl-C could strike while the rows are between two places.
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main and self._busy.acquire(timeout=_SPOOL_PATIENCE):
             try:
                 if not self.is_finished:
                     self._seal(linger=self._delay)
@@ -142,13 +123,13 @@ class Dispatcher:
     def finish(self, error: NotDrained, *, is_verified: bool) -> None:
         """Ends the threads for good. Rows that are left stay in the spool, or fail with ``error``."""
         buffer, spool, checkpointer = self._buffer, self._spool, self._client.checkpointer
-        self._inserter.executor.stop()
-        self._sender.close()
         with self._busy:
+            if self.is_finished:
+                return
+            self.lanes.stop()
             self._seal()
             with buffer.lock:
                 self.is_finished = True
-                self._untold.clear()  # `close` raises for them.
                 lost = [each for each in self._backlog if isinstance(each, RowLog)]
                 # Parts mix spooled rows with others, so after a failed write none can be vouched for.
                 if spool is None or self._unspooled_until > buffer.settled.row:
@@ -166,7 +147,7 @@ class Dispatcher:
         with buffer.lock:
             buffer.parts.clear()
         if spool is None or self.window is None:
-            checkpointer.log.hand_over(self._owner, checkpointer.owner)
+            checkpointer.log.hand_over(self.lanes.owner, checkpointer.owner)
         else:
             self.window.leave_to_pool()
             if buffer.waiting:
@@ -175,8 +156,9 @@ class Dispatcher:
                 log.warning("the next writer on %s will check whether the server has lost rows", spool.folder)
             spool.close(is_clean=is_verified)
 
-    def _count_lanes(self) -> int:
-        return min(self._client.caller.width, _MOST_LANES)
+    def _note_progress(self) -> None:
+        if self._spool is not None:
+            self._deadlines.put(math.inf)
 
     def _follow_server(self) -> None:
         server, settings = self._client.caller.known_server, self._client.caller.settings
@@ -186,6 +168,7 @@ class Dispatcher:
         self._deadlines.put(deadline)
         with self._buffer.lock:
             if not (self.is_finished or (self._thread and self._thread.is_alive())):
+                drain_on_sigterm()
                 self._thread = spawn("writer", self._serve)
 
     def _serve(self) -> None:
@@ -212,8 +195,8 @@ class Dispatcher:
                     self._record_progress()
                 self._follow_server()
             except Exception as error:
-                self._note_obstacle(error)
-            while self._sender.run_if_no_thread():
+                self.lanes.note_obstacle(error)
+            while self.lanes.sender.run_if_no_thread():
                 pass
 
     def _ends(self) -> bool:
@@ -223,7 +206,7 @@ class Dispatcher:
                 self._intake.log
                 or buffer.waiting
                 or self._spool_waiters
-                or self._untold
+                or self.lanes.untold_position < math.inf
                 or not self._deadlines.empty()
             )
             if self.is_finished or not (
@@ -246,7 +229,7 @@ class Dispatcher:
             else:
                 self._unspooled_until = buffer.sealed
             if not self._backlog and self._lanes_have_room():
-                self._deal(rows, buffer.spool_end, linger)
+                self.lanes.deal(rows, buffer.spool_end, linger)
             elif not is_spooled:
                 self._backlog.append(rows)
                 return
@@ -292,12 +275,6 @@ class Dispatcher:
         buffer = self._buffer
         return self._spool is None or buffer.queued_bytes <= buffer.max_bytes // 2 - self._intake.ripe_size
 
-    def _deal(self, rows: RowLog, end: int, linger: float = 0) -> None:
-        has_backlog = self._buffer.queued_bytes >= _BACKLOG_BYTES and monotonic() >= self._try_files_at
-        lanes, part_bytes = (1, _LARGE_PART_BYTES) if has_backlog else (self._count_lanes(), _PART_BYTES)
-        for part in self._buffer.deal(rows, end, lanes, part_bytes):
-            self._sender.submit(partial(self._store, part), part.lane, delay=linger)
-
     def _feed(self) -> None:
         """Moves the backlog into parts, as far as they have room."""
         buffer, until = self._buffer, monotonic() + self._delay / 2
@@ -305,7 +282,7 @@ class Dispatcher:
             first = self._backlog[0]
             if isinstance(first, RowLog):
                 with buffer.lock:
-                    self._deal(first, buffer.dealt.position)
+                    self.lanes.deal(first, buffer.dealt.position)
                     buffer.held_bytes -= first.size
             else:
                 self._feed_from_disk(first)
@@ -323,7 +300,7 @@ class Dispatcher:
         lost = min(block.row_count, backlog.count)
         if block.rows is not None:
             backlog.count, lost = backlog.count - block.row_count, 0
-            self._deal(block.rows, end)
+            self.lanes.deal(block.rows, end)
         if end == backlog.end:  # Damage since the rows were counted shows only in what is left over.
             lost = max(backlog.count, 0)
         backlog.count -= lost
@@ -337,10 +314,7 @@ class Dispatcher:
         with self._busy:
             if self._spool is not None and self.window is not None:
                 with self._buffer.lock:
-                    # Failed rows stay in the spool until the callback has had them.
-                    while self._untold and self._untold[0][0] <= self._reporter.told:
-                        self._untold.popleft()
-                    sent = min([self._buffer.settled.position, *[position for _, position in self._untold]])
+                    sent = int(min(self._buffer.settled.position, self.lanes.untold_position))
                 with suppress(OSError):  # Without its notes, the next writer only checks more.
                     self.window.advance(sent)
                 self._buffer.spool_bytes = self._spool.size
@@ -350,110 +324,10 @@ class Dispatcher:
             if self._spool is not None and self.window is not None:
                 self.window.note_deletion()
 
-    def _inherit(self) -> object:
+    def _inherit(self) -> bool:
         assert self.window is not None
-        try:
-            self._inserter.executor.count_restarts()  # Only now that a server answers are the rows read.
-            with self._busy:
-                chunks = [] if self.is_finished else list(self.window.read_inherited())
-            self.window.inherit(chunks)
-        except Exception as error:
-            self._note_obstacle(error)
-            return AGAIN
-        self._buffer.rebalance()
-        return None
-
-    def _store(self, part: Part) -> object:
-        """A lane's job. It keeps the rows that wait for something that time or an administrator can mend."""
-        buffer = self._buffer
-        with buffer.lock:
-            part.is_open = False
-            if self.is_finished or part not in buffer.parts:
-                return None
-            if part.failing_since is not None:  # The rows behind must not wait for those that are kept.
-                buffer.merge_following(part, buffer.max_bytes)
-        try:
-            is_large = part.rows.size >= _BACKLOG_BYTES and part.lane.lanes == 1
-            outcome = store_rows(self._inserter, part.rows, self._write_in_bulk if is_large else None)
-        except Exception as error:
-            part.failing_since = None
-            self._note_obstacle(error)
-            return AGAIN
-        errors, left = outcome.errors, self._keep_waiting_rows(part, outcome)
-        failure = failure_of(part.rows, errors) if errors else None
-        if failure is not None:
-            self._save(failure)
-        overwriting = [b.source[overwriting_rows(b, equal_too=True)] for b in outcome.batches if b.repeats]
-        with buffer.lock:
-            if self.is_finished:
-                return None
-            if failure is not None:
-                self._reporter.add(failure)
-                if self._spool is not None:
-                    self._untold.append((self._reporter.added, part.mark.position))
-            if overwriting and not left:
-                buffer.duplicates += len(np.unique(np.concatenate(overwriting)))
-            buffer.last_error = buffer.last_error if left else None
-            buffer.finish(part, len(errors), left)
-        if self._spool is not None:
-            self._deadlines.put(math.inf)
-        return AGAIN if left else None
-
-    def _write_in_bulk(self, batches: Sequence[Batch]) -> list[RejectedCells]:
-        prepared = self._inserter.prepare(batches)
-        rejected = prepared.refusals.copy()
-        write = self._client.bulk_write(
-            method="auto",
-            durable=False,
-            on_done=lambda _, cells: rejected.extend(cells),
-            inserter=self._inserter,
-        )
-        with closing(write):
-            write.send(prepared)
-            write.checkpoint()
-        if write.exposed:
-            raise OutcomeUnknown("the server has restarted while the rows were sent")
-        if write.method == "tablets":
-            self._try_files_at = monotonic() + _SECONDS_WITHOUT_FILES
-        return rejected
-
-    def _keep_waiting_rows(self, part: Part, outcome: Outcome) -> RowLog:
-        """All rows of the targets that must wait. Their errors are taken out of the outcome."""
-        rows, errors, now = part.rows, outcome.errors, monotonic()
-        is_last_try = now > (part.failing_since or now) + self._client.caller.settings.retry_timeout
-        waiting = [
-            row
-            for row, each in errors.items()
-            if each.is_target_denied or (each.is_unexplained and not is_last_try)
-        ]
-        if not waiting:
-            return RowLog()
-        part.failing_since = part.failing_since or now
-        self._note_obstacle(errors[waiting[0]].error)
-        targets = np.array([origin[0] for origin in rows.origins], object)[rows.heads()[1]]
-        kept_targets = set(targets[waiting])
-        is_kept = [target in kept_targets for target in targets]
-        for row in np.flatnonzero(is_kept).tolist():
-            errors.pop(row, None)
-        return rows.select(is_kept)
-
-    def check_casts(self) -> None:
-        """Reports the rows that the server may have cast since the last check."""
-        if not self._inserter.executor.is_cut_off:
-            self._inserter.report_casts(if_due=False)
-
-    def _on_lost(self, failure: Failure) -> None:
-        self._save(failure)
-        self._buffer.note_lost(failure.count)
-        self._reporter.add(failure)
-
-    def _save(self, failure: Failure) -> None:
-        if self._folder is not None:
-            precision = self._client.caller.server.precision
-            save_failed_rows(failure, self._folder.path, precision, self._folder.max_bytes)
-
-    def _note_obstacle(self, error: Exception) -> None:
-        self._buffer.last_error = error
-        if not self._inserter.executor.is_stopped and monotonic() > self._warned_at + _WARNING_INTERVAL:
-            self._warned_at = monotonic()
-            log.warning("the writer keeps its rows and tries again after: %s", error)
+        may_have_restarted = self.window.may_have_restarted()
+        with self._busy:
+            chunks = [] if self.is_finished else list(self.window.read_inherited(may_have_restarted))
+        self.window.inherit(chunks, may_have_restarted)
+        return True

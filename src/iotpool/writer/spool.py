@@ -151,6 +151,16 @@ class Spool:
             _replace(self.folder / "window.json", self.notes | notes)
             self.notes |= notes
 
+    def written_at(self, position: int) -> float:
+        """When the segment with this position was last written to, in seconds since 1970."""
+        start = self._starts[max(bisect.bisect_right(self._starts, position) - 1, 0)] if self._starts else 0
+        with suppress(FileNotFoundError):
+            return self._path(start).stat().st_mtime
+        return 0
+
+    def first_written_after(self, moment: float) -> int:
+        return next((start for start in self._starts if self.written_at(start) > moment), self.end)
+
     def _path(self, start: int) -> Path:
         return self.folder / f"{start:020}.rows"
 

@@ -10,12 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from iotpool.cluster.executor import Executor
 from iotpool.cluster.node import ServerRun
 from iotpool.data.accumulate import RowLog, to_batches
 from iotpool.ingest.checkpoints import Checkpointer
 from iotpool.ingest.inserter import Inserter
+from iotpool.ingest.recovery import BLIND_SECONDS
 from iotpool.ingest.unflushed import Entry, Owner
 from iotpool.protocol.connection import Connection
 from iotpool.protocol.tablets import encode
@@ -28,6 +30,14 @@ _CHUNK_BYTES = 2**22
 _NOTED_CLIENTS = 64
 
 
+class _Chunk(NamedTuple):
+    """Some inherited rows."""
+
+    rows: RowLog
+    written_at: float
+    may_be_deleted: bool
+
+
 class Window:
     """Keeps a spool's marks in step with the pool's log. Whoever may use the spool may use this."""
 
@@ -36,7 +46,7 @@ class Window:
         self.is_inherited = spool.kept < spool.sent
         """Whether it has rows of an earlier writer that the log does not have yet."""
         # Once the log has let go of the entries before a number, the spool may of the rows before a position.
-        self._ends: deque[tuple[int, int]] = deque()
+        self._ends: deque[tuple[float, int]] = deque()
         self._noted_runs: list[ServerRun] = []
         unflushed = checkpointer.log
         if earlier := unflushed.closed_spools.pop((spool.folder, spool.sent), None):
@@ -47,9 +57,15 @@ class Window:
     def leave_to_pool(self) -> None:
         """After the writer's close, the pool's log goes on looking after the rows, and tells the spool."""
         spool, unflushed = self._spool, self._checkpointer.log
+        end = unflushed.end
+
+        def on_flushed() -> None:
+            if unflushed.flushed >= end:
+                _update_closed(spool, lambda again: again.advance(spool.sent, 0))
+
         heir = Owner(
             self._checkpointer.owner.on_failure,
-            on_flushed=partial(_update_closed, spool, lambda again: again.advance(spool.sent, 0)),
+            on_flushed=on_flushed,
             on_deleted=partial(_update_closed, spool, lambda again: again.note(deleted_before=spool.end)),
             is_spooled=True,
         )
@@ -83,48 +99,61 @@ class Window:
             self._spool.note(servers=signs)
             self._noted_runs = runs
 
-    def read_inherited(self) -> Iterator[tuple[RowLog, bool]]:
-        """The rows in chunks, each with whether a pool may have deleted some of them."""
-        spool, chunk = self._spool, RowLog()
+    def may_have_restarted(self) -> bool:
+        """Whether the server may have restarted since it was known to have the inherited rows.
+
+        After a clean close that takes proof, or each run of a short job would undo other clients' changes.
+        """
+        executor, spool = self._inserter.executor, self._spool
+
+        def is_same_server(connection: Connection) -> bool:
+            match spool.notes.get("servers"):
+                case [[int(session_id), int(query_id), list(clients)]] if len(_runs(executor)) == 1:
+                    noted = ServerRun(session_id, query_id, frozenset(clients))
+                    if noted.goes_on_in(ServerRun.of(connection), connection):
+                        return True
+                    return spool.was_closed and connection.session_id > session_id
+                case [_, _, *_]:  # In a cluster, the ids of one node say nothing of the others.
+                    return spool.was_closed
+            return False
+
+        return not executor.call(is_same_server, resend=True)
+
+    def read_inherited(self, may_have_restarted: bool) -> Iterator[_Chunk]:
+        """The rows that the log must take on. What has outlasted a clean close by long is let go."""
+        spool, rows = self._spool, RowLog()
+        if spool.was_closed and not may_have_restarted:
+            spool.advance(min(spool.first_written_after(time.time() - BLIND_SECONDS), spool.sent), 0)
         deleted_before = spool.notes.get("deleted_before", 0)
         for position, block in spool.blocks(spool.kept, spool.sent):
             if block.rows is None:
                 log.warning("rows that the server has acknowledged cannot be checked: %s", block.damage)
             else:
-                chunk.extend(block.rows)
-            if chunk.size > _CHUNK_BYTES or block.end >= spool.sent or position < deleted_before <= block.end:
-                yield chunk, position < deleted_before
-                chunk = RowLog()
+                rows.extend(block.rows)
+            written_at = spool.written_at(position)
+            is_last = block.end >= spool.sent or spool.written_at(block.end) != written_at
+            if is_last or rows.size > _CHUNK_BYTES or position < deleted_before <= block.end:
+                yield _Chunk(rows, written_at, position < deleted_before)
+                rows = RowLog()
 
-    def inherit(self, chunks: list[tuple[RowLog, bool]]) -> None:
+    def inherit(self, chunks: list[_Chunk], may_have_restarted: bool) -> None:
         """Puts the rows into the log, which compares them with the server if that may have restarted."""
         inserter, checkpointer = self._inserter, self._checkpointer
         executor, entries, places = inserter.executor, [], set()
-        for rows, may_be_deleted in chunks:
+        for rows, written_at, may_be_deleted in chunks:
             if bad_times := rows.retime(executor.server.precision):
                 rows = rows.select([row not in bad_times for row in range(rows.rows)])
-            for group in inserter.requests(
-                inserter.prepare(to_batches(rows, bool(executor.database))).batches
-            ):
+            prepared = inserter.prepare(to_batches(rows, bool(executor.database)))
+            is_doubtful = may_be_deleted or checkpointer.deleted_at > -math.inf
+            for group in inserter.requests(prepared.batches):
                 if request := encode(group, 2**31 - 1):
-                    is_doubtful = may_be_deleted or checkpointer.deleted_at > -math.inf
                     entries.append(
-                        Entry(request, executor.database, inserter.owner, time.time(), True, is_doubtful)
+                        Entry(request, executor.database, inserter.owner, written_at, True, is_doubtful)
                     )
                     places |= {executor.database or path for batch in group for path in targets_of(batch)}
-        has_restarted = not executor.call(self._is_same_server, resend=True)
-        end = checkpointer.adopt(entries, list(places), may_have_restarted=has_restarted)
+        end = checkpointer.adopt(entries, list(places), may_have_restarted=may_have_restarted)
         self._ends.appendleft((end, self._spool.sent))
         self.is_inherited = False
-
-    def _is_same_server(self, connection: Connection) -> bool:
-        match self._spool.notes.get("servers"):
-            case [[int(session_id), int(query_id), list(clients)]] if (
-                len(_runs(self._inserter.executor)) == 1
-            ):
-                noted = ServerRun(session_id, query_id, frozenset(clients))
-                return noted.goes_on_in(ServerRun.of(connection), connection)
-        return False
 
 
 def _runs(executor: Executor) -> list[ServerRun]:

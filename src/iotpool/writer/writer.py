@@ -17,9 +17,9 @@ from typing import Any, Self
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.types import Types
-from iotpool.errors import DataError, Error, PoolClosed, PoolTimeout, WriteError
+from iotpool.errors import AuthError, DataError, Error, PoolClosed, PoolTimeout, WriteError
 from iotpool.ingest.failures import Failure, NotDrained, count_rows, not_on_disk
-from iotpool.pool.process import after_fork, at_exit, exit_deadline, spawn
+from iotpool.pool.process import after_fork, at_exit, exit_deadline, halt_if_terminating, spawn
 from iotpool.writer.buffer import Buffer, WriterStats
 from iotpool.writer.dispatcher import Dispatcher
 from iotpool.writer.errors import Reporter
@@ -78,18 +78,18 @@ class Writer(RowAccumulator):
         if spool is not None:
             self._folder = SpoolFolder(Path(spool).absolute(), self._settings.database, int(spool_bytes))
         self.stride = _STRIDE_BYTES
-        self._wanted = 0
+        self._wanted, self._needs_spool = 0, False
         self._warned_at = -math.inf
         self._closing = threading.RLock()
         self._assemble(abandoned or (self._folder.claim() if self._folder else None))
-        if abandoned is None:
-            self._watch_folder()
+        self._open(adopts=abandoned is None)
         after_fork(self, Writer._after_fork)
         at_exit(self, Writer._send_now, first=True)
         at_exit(self, Writer._at_exit)
 
     def _assemble(self, spool: Spool | None) -> None:
-        self._spool, self._needs_spool = spool, False
+        """It takes no rows until `_open`."""
+        self._spool = spool
         self._capacity = min(self._max_bytes // 2, spool.room) if spool else self._max_bytes
         self.ripe_size = min(_RIPE_BYTES, self._capacity // 8)
         self._adopted: list[Writer] = []
@@ -100,6 +100,18 @@ class Writer(RowAccumulator):
         self._dispatcher = Dispatcher(
             self._client, self, buffer, self._reporter, self._folder, spool, self._max_delay
         )
+
+    def _open(self, *, adopts: bool) -> None:
+        if adopts and self._spool is not None:
+            self._adopt_abandoned_parts()
+            # Their rows are older than any that this writer will get.
+            earlier = [other._buffer for other in self._adopted]
+            if earlier:
+                self._dispatcher.lanes.run_first(lambda: all(map(_has_sent_what_it_can, earlier)))
+            with suppress(RuntimeError):
+                spawn("spool-parts", _watch_folder, weakref.ref(self), self._has_ended)
+        self._buffer.is_closed = self._needs_spool = False
+        self._buffer.rebalance()
 
     def stats(self) -> WriterStats:
         """With a spool, they include the rows that it has taken over from workers that are gone."""
@@ -132,7 +144,7 @@ class Writer(RowAccumulator):
         patience = self._patience(deadline)
         if durable:
             self._client.checkpointer.require_flush(min(deadline, monotonic() + patience))
-        self._drain(deadline, patience, checkpoint=durable)
+        self._drain(deadline, patience, checkpoint=durable, is_required=durable)
         for other in self._adopted:
             other.flush(None if timeout is None else max(deadline - monotonic(), 0), durable=durable)
         if not self._reporter.is_calling:
@@ -161,9 +173,11 @@ class Writer(RowAccumulator):
     def _on_full(self, size: int, wait: bool) -> bool | None:
         if self._needs_spool:
             with self._closing:
-                if self._needs_spool and self._folder is not None and not self._buffer.is_closed:
+                if self._needs_spool and self._folder is not None:
                     self._assemble(self._folder.claim())
-                    self._watch_folder()
+                    self._open(adopts=True)
+        if self._buffer.is_closed and not self._reporter.is_calling:
+            halt_if_terminating()
         buffer = self._buffer
         with buffer.lock:
             if buffer.is_closed:
@@ -201,7 +215,9 @@ class Writer(RowAccumulator):
         settings = self._settings
         return settings.retry_timeout + settings.request_timeout if deadline == math.inf else math.inf
 
-    def _drain(self, deadline: float, patience: float, *, checkpoint: bool) -> None:
+    def _drain(
+        self, deadline: float, patience: float, *, checkpoint: bool, is_required: bool = False
+    ) -> None:
         """Waits until the rows so far are settled, a crash has taken none, and all failures are told."""
         buffer, reporter, dispatcher = self._buffer, self._reporter, self._dispatcher
         written, checkpointer = buffer.written, self._client.checkpointer
@@ -222,12 +238,18 @@ class Writer(RowAccumulator):
         try:
             if written or (self._spool and self._spool.kept < self._spool.sent):
                 until = min(deadline, monotonic() + patience)
-                (checkpointer.checkpoint if checkpoint else checkpointer.recover)(until)
+                if checkpoint:
+                    checkpointer.checkpoint(until, is_required=is_required)
+                else:
+                    checkpointer.recover(until)
         except Error as error:
+            if isinstance(error, AuthError) and is_required:
+                raise
             raise not_on_disk(error) from error
         if checkpoint:
             checkpointer.report_exposed(is_asked=True)
-        dispatcher.check_casts()
+        if not self._client.caller.is_cut_off:
+            dispatcher.lanes.inserter.report_casts(if_due=False)
         added = 0 if reporter.is_calling else reporter.added
         if not self._wait(lambda: reporter.told >= added, deadline, patience):
             raise NotDrained("the writer is still calling on_error")
@@ -251,7 +273,7 @@ class Writer(RowAccumulator):
     def _close(self, deadline: float, patience: float) -> None:
         buffer, reporter = self._buffer, self._reporter
         with buffer.lock:
-            buffer.is_closed = True
+            buffer.is_closed, self._needs_spool = True, False
             buffer.rebalance()
         # A second closer waits for the first, except in a callback that the first is waiting for.
         seconds = 0 if reporter.is_calling else min(deadline - monotonic(), threading.TIMEOUT_MAX)
@@ -266,21 +288,19 @@ class Writer(RowAccumulator):
             self._has_ended.set()
             for other in self._adopted:
                 stack.callback(other._close, deadline, patience)
-            is_verified = False
             try:
                 self._drain(deadline, patience, checkpoint=self._settings.durable)
-                is_verified = True
             except NotDrained as error:
-                if self._spool is None and not buffer.stats().pending and reporter.told >= reporter.added:
+                is_only_unflushed = not buffer.stats().pending and reporter.told >= reporter.added
+                self._finish(is_verified=False)
+                if self._spool is None and is_only_unflushed:
                     reporter.tell_and_keep(Failure(error))
-            unsent = NotDrained(f"the writer was closed, and {self._obstacle()}")
-            self._dispatcher.finish(unsent, is_verified=is_verified)
+            else:
+                self._finish(is_verified=True)
 
-    def _watch_folder(self) -> None:
-        if self._folder is not None:
-            self._adopt_abandoned_parts()
-            with suppress(RuntimeError):
-                spawn("spool-parts", _watch_folder, weakref.ref(self), self._has_ended)
+    def _finish(self, *, is_verified: bool) -> None:
+        unsent = NotDrained(f"the writer was closed, and {self._obstacle()}")
+        self._dispatcher.finish(unsent, is_verified=is_verified)
 
     def _adopt_abandoned_parts(self) -> None:
         """Gives each part of a worker that is gone a writer of its own, until its rows are stored."""
@@ -298,7 +318,7 @@ class Writer(RowAccumulator):
                         name: self._adopted_counts[name] + getattr(stats, name) for name in _COUNTS
                     }
         with self._closing:
-            for part in () if self._buffer.is_closed else self._folder.claim_abandoned():
+            for part in () if self._has_ended.is_set() else self._folder.claim_abandoned():
                 other = Writer(
                     self._client,
                     max_bytes=self._max_bytes,
@@ -310,28 +330,30 @@ class Writer(RowAccumulator):
                 self._adopted = [*self._adopted, other]
 
     def _at_exit(self) -> None:
-        buffer = self._buffer
-        if buffer.is_closed:  # If SIGTERM has stopped the thread that is closing it, the rows still move.
-            self._wait(
-                lambda: buffer.settled.row >= buffer.written, exit_deadline(CLOSE_TIMEOUT), EXIT_PATIENCE
-            )
-            return
         try:
             self._close(exit_deadline(CLOSE_TIMEOUT), EXIT_PATIENCE)
+            if not self._dispatcher.is_finished:  # Another thread is closing it, and takes too long.
+                self._finish(is_verified=False)
+                self._reporter.raise_failures(queued_too=True)
         except Error as error:
             log.error("at exit, %s", error)
 
     def _after_fork(self) -> None:
         """The rows so far are the parent's to send. The child takes a part of the spool at its first row."""
-        is_closed = self._buffer.is_closed
+        is_open = self._needs_spool or not self._buffer.is_closed
         if self._spool is not None:
             self._spool.abandon()
         self.take()
         self._closing = threading.RLock()
         self._assemble(None)
-        self._buffer.is_closed, self._needs_spool = is_closed, self._folder is not None
-        if is_closed or self._needs_spool:
-            self.limit = -1
+        self._needs_spool = is_open and self._folder is not None
+        if is_open and not self._needs_spool:
+            self._open(adopts=False)
+
+
+def _has_sent_what_it_can(buffer: Buffer) -> bool:
+    with buffer.lock:
+        return buffer.waiting == sum(len(part.rows) for part in buffer.parts if part.obstacle)
 
 
 def _watch_folder(reference: "weakref.ref[Writer]", has_ended: threading.Event) -> None:
