@@ -1,7 +1,6 @@
 """The collector draining a broker's queue, beside the usual script and a subscriber that stores nothing."""
 
 import json
-import socket
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -62,7 +61,7 @@ def drain_with_paho(run, broker, messages, handle):
     client.on_message = on_message
     with run.timed():
         client.connect(HOST, broker.port)
-        client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # TCP_NODELAY stays off, which joins its acknowledgements and is faster.
         client.loop_forever()
     assert left == 0
 
@@ -89,7 +88,7 @@ def usual_script(run, broker, messages):
 
 
 def test_draining(bench, tmp_path):
-    work = works.get("records", "tree", sized(30_000, 300))
+    work = works.get("records", "tree", sized(60_000, 300))
     messages = messages_of(work)
 
     def way(drain, *, stores=True):

@@ -3,6 +3,7 @@
 paho is driven from the collector's own thread, so that a message and its acknowledgement pass no queue.
 """
 
+import io
 import logging
 import select
 import socket
@@ -13,22 +14,22 @@ from time import monotonic
 from typing import Any
 
 from paho.mqtt.client import Client, ConnectFlags, MQTTMessage
-from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.enums import CallbackAPIVersion, MessageType, MQTTProtocolVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from iotpool.collector.options import Broker
 from iotpool.errors import AuthError, ConnectError, Error
+from iotpool.mqtt.transport import CHUNK, WOULD_BLOCK, Transport
 
 log = logging.getLogger("iotpool.collector")
 
-#: The most messages that `Subscriber.receive` returns, and that an MQTT 5 broker may send ahead.
-WINDOW = 1000
-
+# So many unacknowledged messages may an MQTT 5 broker send.
+_WINDOW = 1000
+_PUBACK = bytes([MessageType.PUBACK, 2])
 _FOREVER = 0xFFFFFFFF
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_MOST_BYTES = 512 << 10  # As rows, payloads can take fifty times their size.
 _UPKEEP_SECONDS = 0.5
 _GOODBYE_SECONDS = 2.0
 _UNUSED_FILTER = "iotpool/unused"
@@ -64,7 +65,7 @@ class Subscriber:
         self._broker, self._filters, self._on_subscribed = broker, list(filters), on_subscribed
         self._dropped_filters = [each for each in old_filters if each not in filters]
         self._is_persistent, self._expects_session = bool(client_id), bool(old_filters)
-        self._has_subscribed = False
+        self._has_subscribed = self._is_open = False
         self._answered = 0
         self._messages: list[MQTTMessage] = []
         self._refusal: Error | None = None
@@ -72,6 +73,7 @@ class Subscriber:
         self._pause, self._next_attempt, self._next_upkeep = _FIRST_PAUSE, 0.0, 0.0
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
+        self._transport = Transport.to(broker.host, broker.tls)
         self._paho = self._new_client(client_id)
 
     def _new_client(self, client_id: str) -> Client:
@@ -82,8 +84,7 @@ class Subscriber:
             paho = Client(version, client_id, not client_id, reconnect_on_failure=False, manual_ack=True)
         if broker.username is not None:
             paho.username_pw_set(broker.username, broker.password)
-        if broker.tls is not None:
-            paho.tls_set_context(broker.tls)
+        paho.tls_set_context(self._transport)
         paho.on_connect, paho.on_disconnect = self._on_connect, self._on_disconnect
         paho.on_subscribe, paho.on_unsubscribe = self._on_subscribe, self._on_unsubscribe
         paho.on_message = lambda _client, _data, message: self._messages.append(message)
@@ -94,7 +95,8 @@ class Subscriber:
     ) -> list[MQTTMessage]:
         """The messages that have come. If there are none, waits for one, for `wake` or for the timeout."""
         paho, now = self._paho, monotonic()
-        if paho.socket() is None and may_connect:
+        self._flush()
+        if not self._is_open and may_connect:
             if now >= self._next_attempt:
                 self._connect()
             timeout = min(timeout, max(self._next_attempt - now, 0))
@@ -104,31 +106,51 @@ class Subscriber:
                 paho.loop_misc()
             else:  # paho would miss the answer to its ping and hang up. Any request keeps the link open.
                 paho.unsubscribe(_UNUSED_FILTER)
-        self._wait(timeout, may_read)
-        messages, size = self._messages, 0
-        while may_read and len(messages) < WINDOW and size < _MOST_BYTES:
-            count = len(messages)
-            paho.loop_read()
-            if len(messages) == count:
-                break
-            size += len(messages[-1].payload)
+        self._exchange(timeout, may_read)
         if self._refusal is not None:
             raise self._refusal
-        self._messages = []
+        messages, self._messages = self._messages, []
         return messages
 
-    def _wait(self, timeout: float, may_read: bool) -> None:
-        if self._paho.want_write():
-            self._paho.loop_write()
-        link = self._paho.socket()
-        if may_read and isinstance(link, ssl.SSLSocket) and link.pending():
-            return
-        poll = select.poll()
+    def _exchange(self, timeout: float, may_read: bool) -> None:
+        """Sends what is waiting, waits for the broker or `wake`, and gives paho what has come."""
+        self._flush()
+        transport, poll = self._transport, select.poll()
         poll.register(self._woken, select.POLLIN)
-        if link is not None and may_read:
-            poll.register(link, select.POLLIN | select.POLLOUT * self._paho.want_write())
-        if any(ready == self._woken.fileno() for ready, _ in poll.poll(timeout * 1000)):
-            self._woken.recv(4096)
+        if self._is_open and may_read:
+            poll.register(transport.socket, select.POLLIN | select.POLLOUT * transport.wants_to_write)
+        for ready, _ in poll.poll(timeout * 1000):
+            if ready == self._woken.fileno():
+                self._woken.recv(4096)
+            else:
+                self._read()
+
+    def _read(self) -> None:
+        paho, transport = self._paho, self._transport
+        try:
+            data = transport.socket.recv(CHUNK)
+        except WOULD_BLOCK:
+            return
+        except OSError:
+            data = b""
+        transport.incoming, transport.has_ended = io.BytesIO(data), not data
+        position, read, size = transport.incoming.tell, paho.loop_read, len(data)
+        while not read() and position() < size:
+            pass
+
+    def _flush(self) -> None:
+        """Also closes the socket once paho is done with it."""
+        if not self._is_open:
+            return
+        self._paho.loop_write()
+        try:
+            self._transport.flush()
+        except OSError:
+            self._transport.has_ended = True
+            self._paho.loop_read()
+        if self._paho.socket() is None:
+            self._transport.socket.close()
+            self._is_open = False
 
     def wake(self) -> None:
         """Ends the wait in `receive`. Any thread may call it."""
@@ -138,16 +160,12 @@ class Subscriber:
     def acknowledge(self, messages: Iterable[MQTTMessage], connection: int) -> None:
         if connection != self.connection or not self._paho.is_connected():
             return
-        # paho sends each acknowledgement by itself. Linux can put them in one packet, for much less CPU.
-        self._set_tcp_option("TCP_CORK", True)
-        for message in messages:
-            self._paho.ack(message.mid, message.qos)
-        self._set_tcp_option("TCP_CORK", False)
-
-    def _set_tcp_option(self, name: str, is_on: bool) -> None:
-        link = self._paho.socket()
-        if isinstance(link, socket.socket) and hasattr(socket, name):
-            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), is_on)
+        # These are the bytes that paho's `ack` writes, at a tenth of the cost.
+        self._paho.loop_write()
+        self._transport.outgoing += b"".join(
+            [_PUBACK + each.mid.to_bytes(2) for each in messages if each.qos]
+        )
+        self._flush()
 
     def close(self) -> None:
         """Disconnects, and leaves the session for the broker to keep."""
@@ -157,11 +175,11 @@ class Subscriber:
             deadline = monotonic() + _GOODBYE_SECONDS
             _, request = self._paho.unsubscribe(_UNUSED_FILTER)
             while self._paho.is_connected() and self._answered != request and monotonic() < deadline:
-                self._wait(0.1, True)
-                self._paho.loop_read()
+                self._exchange(0.1, True)
                 self._messages.clear()
         self._paho.on_disconnect = None
         self._paho.disconnect()
+        self._flush()
         self.is_subscribed = False
         self._woken.close()
         self._waker.close()
@@ -172,7 +190,7 @@ class Subscriber:
         if broker.protocol == "5":
             properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
             properties.SessionExpiryInterval = _FOREVER * self._is_persistent
-            properties.ReceiveMaximum = WINDOW
+            properties.ReceiveMaximum = _WINDOW
             options = {"clean_start": not self._is_persistent, "properties": properties}
         self.connection += 1
         try:
@@ -185,7 +203,8 @@ class Subscriber:
         except OSError as error:
             self._note_problem(f"cannot connect to the broker {broker}: {error}")
         else:
-            self._set_tcp_option("TCP_NODELAY", True)
+            self._transport.socket.setblocking(False)
+            self._is_open = True
         self._next_attempt = monotonic() + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
