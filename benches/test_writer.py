@@ -33,6 +33,16 @@ def test_other_ways_with_rows(bench, model):
     bench.goal(f"insert_records, {model}: times as fast as official Python", gain, at_least=1)
 
 
+@pytest.mark.parametrize("model", works.MODELS)
+def test_the_first_thousand_rows(bench, model):
+    """On a new pool, which has yet to look the series up."""
+    work = works.get("records", model, 1000).named("a pool's first rows")
+    ours = {"write": ways.write, "insert_records": ways.insert_records}
+    timings = bench.write(work, ours, peers=[PYTHON], rounds=sized(7, 1), warm_up=False)
+    ratio = timings["write"].acknowledged / timings["insert_records"].acknowledged
+    bench.goal(f"a writer's first 1,000 rows, {model}: times the time of insert_records", ratio, at_most=1.2)
+
+
 def test_one_call(bench):
     """The calling thread alone: no server is in reach, and the budget holds all rows."""
     calls = sized(200_000, 1000)

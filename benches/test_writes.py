@@ -1,10 +1,10 @@
-"""The other ways of writing columns, small first calls, and awkward data, beside the official clients."""
+"""The other ways of writing columns, and awkward data, beside the official clients."""
 
 import pytest
 
 from benches import ways
 from benches.harness import sized, works
-from benches.harness.results import JAVA, LIMIT, PYTHON
+from benches.harness.results import JAVA, LIMIT
 
 FRAME = {"write_frame": ways.write_frame()}
 
@@ -22,14 +22,6 @@ def test_tablets(bench, model):
         ours,
         peers=[JAVA, LIMIT],
         rounds=sized(2, 1),
-    )
-
-
-@pytest.mark.parametrize("model", works.MODELS)
-def test_a_first_small_call(bench, model):
-    ours = {"write": ways.write, "insert_records": ways.insert_records, **FRAME}
-    bench.write(
-        works.get("records", model, 1000).named("a pool's first call"), ours, peers=[PYTHON], warm_up=False
     )
 
 
