@@ -7,7 +7,6 @@ it makes four system calls a message, each of which may wait 5 ms for the GIL be
 
 import io
 import secrets
-import socket
 import ssl
 from collections import deque
 from contextlib import suppress
@@ -21,12 +20,11 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from iotpool.errors import AuthError, ConnectError, DataError, Error, ServerError
 from iotpool.mqtt.outbox import Message, Outcomes
-from iotpool.pool.network import closed_on_error, prepare_socket
+from iotpool.mqtt.transport import CHUNK, WOULD_BLOCK, Transport
+from iotpool.pool.network import closed_on_error
 
 LARGEST_PACKET = 268_435_455
 PACKET_OVERHEAD = 10  # fixed header, topic length, packet id and empty properties
-_CHUNK = 256 << 10
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _PING = bytes([MessageType.PINGREQ, 0])
 _REFUSED = 0x80  # and every higher reason code
 _LOGIN_CODES = {0x86, 0x87, 0x8A, 0x8C}  # bad password, not authorized, banned, bad method
@@ -51,38 +49,6 @@ class Broker:
     max_message_size: int
 
 
-class _Transport(ssl.SSLContext):
-    """What stands between paho and its socket.
-
-    `tls_set_context` is paho's one public hook for replacing the socket, so this is a TLS context whose
-    wrapped socket is itself: two buffers. The real socket, with real TLS if that is wanted, is `socket`.
-    """
-
-    broker: Broker
-    socket: socket.socket
-    incoming: io.BytesIO
-    outgoing: bytearray
-
-    def wrap_socket(self, sock: Any, *_: Any, **__: Any) -> Any:
-        self.socket = prepare_socket(sock, self.broker.host, self.broker.tls)
-        self.incoming, self.outgoing = io.BytesIO(), bytearray()
-        return self
-
-    def recv(self, size: int) -> bytes:
-        if data := self.incoming.read(size):
-            return data
-        raise BlockingIOError
-
-    def send(self, data: bytes) -> int:
-        self.outgoing += data
-        return len(data)
-
-    def _ignore(self, *_: object) -> None:
-        pass
-
-    do_handshake = settimeout = setblocking = close = _ignore
-
-
 class Connection:
     """A logged-in client. Only the constructor blocks; after that it belongs to the dispatcher's thread.
 
@@ -104,12 +70,10 @@ class Connection:
             deque()
         )  # of QoS 0, with the ping that will confirm it
         self._pings = self._pongs = 0
-        self._sending = b""
         self._received = bytearray()
         self._connack: tuple[ReasonCode, Any] | None = None
         self._close_reason = "the broker closed the connection"
-        self._transport = _Transport(ssl.PROTOCOL_TLS_CLIENT)
-        self._transport.broker = broker
+        self._transport = Transport.to(broker.host, broker.tls)
         self._paho = self._make_client()
         limits = self._log_in()
         self._window = min(broker.max_in_flight, getattr(limits, "ReceiveMaximum", broker.max_in_flight))
@@ -164,10 +128,10 @@ class Connection:
 
     @property
     def wants_to_write(self) -> bool:
-        return bool(self._sending or self._transport.outgoing)
+        return self._transport.wants_to_write
 
     def has_room(self, qos: int) -> bool:
-        if len(self._transport.outgoing) >= _CHUNK:
+        if len(self._transport.outgoing) >= CHUNK:
             return False
         return qos == 0 or len(self._unacknowledged) < (self._window if qos == 1 else self._qos_2_window)
 
@@ -206,13 +170,7 @@ class Connection:
             self._paho.loop_write()
         if self._unconfirmed and self._pings == self._pongs:
             self._ping()
-        outgoing = self._transport.outgoing
-        with suppress(*_WOULD_BLOCK):
-            while self._sending or outgoing:
-                if not self._sending:  # TLS wants the same bytes again after a partial write
-                    self._sending = bytes(outgoing[:_CHUNK])
-                    del outgoing[:_CHUNK]
-                self._sending = self._sending[self.socket.send(self._sending) :]
+        self._transport.flush()
         if self._unwritten and not self.wants_to_write:
             written, self._unwritten = self._unwritten, []
             self.outcomes += [(message, None) for message in written]
@@ -221,8 +179,8 @@ class Connection:
 
     def read(self) -> None:
         try:
-            data = self.socket.recv(_CHUNK)
-        except _WOULD_BLOCK:
+            data = self.socket.recv(CHUNK)
+        except WOULD_BLOCK:
             return
         if not data:
             raise ConnectionError(self._close_reason)
