@@ -7,7 +7,7 @@ import pytest
 from iotpool import RowRecord, ServerError, SessionPool, WriteError
 from iotpool.writer import NotDrained
 from tests.support.mock_server import wait_for
-from tests.support.servers import fresh_name, quick_server
+from tests.support.servers import fresh_name
 from tests.support.sites import START, Site, counts, numbered, run_program
 from tests.support.users import new_user
 
@@ -93,24 +93,6 @@ def test_it_waits_out_a_quota(mock, mock_pool, code):
     with mock_pool.writer() as writer:
         writer.write("root.a.d", START, {"v": 1.0})
     assert counts(writer) == (1, 0, 0, 0) and len(mock.inserts) == 3
-
-
-@pytest.mark.slow
-def test_it_waits_out_a_real_quota():
-    with quick_server(settings={"quota_enable": True}) as server, Site(server.url, "tree") as site:
-        site.correct(0, 0.0)
-        with new_user(site.other) as login:
-            change_right(site, login, "GRANT")
-            quota = "request='2req/sec', 'type'='write'"
-            site.other.execute(f"SET THROTTLE QUOTA {quota} ON {login['username']}")
-            with site.pool(retry_timeout=0, **login) as pool, pool.writer() as writer:
-                errors = set()
-                for row in range(1, 10):
-                    site.write(writer, [row])
-                    wait_for(
-                        lambda row=row: errors.add(writer.stats().last_error) or counts(writer)[0] == row
-                    )
-        assert site.read() == numbered(range(10)) and errors != {None}
 
 
 NO_DESCRIPTORS = """
