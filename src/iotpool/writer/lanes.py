@@ -28,10 +28,9 @@ log = logging.getLogger("iotpool.writer")
 
 _MOST_LANES = 32  # More would only make the batches smaller.
 _WARNING_INTERVAL = 60.0
-_PART_BYTES = 3 * 2**19
-# With such a backlog, rows go into one lane of large parts, which can be loaded as TsFiles.
-_BACKLOG_BYTES = 2**22
-_LARGE_PART_BYTES = 24 * 2**20
+_PART_BYTES = 24 * 2**20  # A part grows only while it waits, and long tablets cost the server less.
+_BACKLOG_BYTES = 3 * 2**19  # With so much waiting, rows go into one lane, so that its parts grow large.
+_FILE_BYTES = 2**22  # Such a part may be loaded as TsFiles.
 _SECONDS_WITHOUT_FILES = 10.0  # after a large part has proved unfit for them
 _ALL_LANES = Lane(0, 0)
 
@@ -68,12 +67,12 @@ class Lanes:
         """Takes the next rows, which end at this position of the spool. A new part waits for ``linger``."""
         buffer = self._buffer
         with buffer.lock:
-            lanes, part_bytes = self._count(), _PART_BYTES
+            lanes = self._count()
             if waiting := next((part for part in buffer.parts if part.obstacle), None):
                 lanes = waiting.lane.lanes  # Parts of other lanes would have to wait behind it.
             elif buffer.queued_bytes >= _BACKLOG_BYTES and monotonic() >= self._try_files_at:
-                lanes, part_bytes = 1, _LARGE_PART_BYTES
-            self._submit(buffer.deal(rows, end, lanes, part_bytes), linger)
+                lanes = 1
+            self._submit(buffer.deal(rows, end, lanes, _PART_BYTES), linger)
 
     def run_first(self, job: Callable[[], bool]) -> None:
         """Holds back the rows that are dealt from now on, and repeats ``job`` until it returns True."""
@@ -136,7 +135,7 @@ class Lanes:
                     self.sender.cancel(self._unbegun.pop(merged))
                 self._submit(new)
         try:
-            is_large = part.rows.size >= _BACKLOG_BYTES and part.lane.lanes == 1
+            is_large = part.rows.size >= _FILE_BYTES and part.lane.lanes == 1
             outcome = store_rows(self.inserter, part.rows, self._write_in_bulk if is_large else None)
         except Exception as error:
             part.failing_since = None
