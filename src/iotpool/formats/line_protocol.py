@@ -76,7 +76,7 @@ def _lots(file: Input, options: ReadOptions) -> Iterator[Points | OtherLines]:
         text, skip = rest + more[skip:], max(skip - len(more), 0)
         groups, packed_records, used, line_count = read_columns(text, not more)
         records = np.frombuffer(packed_records, np.int32).reshape(-1, 4)
-        for context in _CONTEXT.finditer(text, 0, used):
+        for context in _CONTEXT.finditer(text, 0, used) if b"#" in text else ():
             if contexts.setdefault(context[1], context[2]) != context[2]:
                 raise file.error(
                     "another database or retention policy begins here, and its points would mix with those"

@@ -1,7 +1,8 @@
 """Sorts the points of an InfluxDB file into tables, for line protocol and annotated CSV alike.
 
 Such a file mixes measurements, and the importer takes one table at a time. So the file is parsed once, and
-its points wait in a temporary file, from which each table reads its own.
+its points wait in a temporary file, from which each table reads its own. That file takes about twice
+the size of the text.
 """
 
 import pickle
@@ -104,13 +105,12 @@ class OtherLines:
 class _Stored(NamedTuple):
     """Where `Points` or `OtherLines` are in the temporary file.
 
-    The text of the points' lines follows them. Only rejects need it, so it is compressed.
+    The text of the points' lines follows them. Only rejects need it.
     """
 
-    offset: int
+    start: int
+    lines_start: int
     size: int
-    packed_text_size: int
-    text_size: int
     rows: int
     names: frozenset[str]
 
@@ -197,33 +197,28 @@ class MeasurementSource(Source):
     def pieces(self) -> Iterator[Piece]:
         done = 0
         for stored in [*_in_pieces(self._points), *([each] for each in self._other_lines)]:
-            done += sum(each.size + each.packed_text_size for each in stored)
+            done += sum(each.size for each in stored)
             kind = _PointsPiece if stored[0].rows else _OtherLinesPiece
             yield kind(self, stored, int(done * self._share_of_file))
 
-    def load(self, stored: _Stored) -> Any:
+    def load(self, stored: _Stored, *, lines: bool = False) -> Any:
+        """The `Points` without their lines, or else their lines; or the `OtherLines`."""
         with self._path.open("rb") as spill:
-            spill.seek(stored.offset)
-            return pickle.loads(spill.read(stored.size))
-
-    def load_lines(self, stored: _Stored) -> Array:
-        with self._path.open("rb") as spill:
-            spill.seek(stored.offset + stored.size)
-            return pickle.loads(
-                pa.decompress(spill.read(stored.packed_text_size), stored.text_size, "lz4_raw")
-            )
+            spill.seek(stored.lines_start if lines else stored.start)
+            return pickle.load(spill)
 
 
 def _store(spill: BinaryIO, lot: Points | OtherLines) -> _Stored:
-    offset = spill.tell()
+    start = spill.tell()
     if isinstance(lot, OtherLines):
         pickle.dump(lot, spill)
-        return _Stored(offset, spill.tell() - offset, 0, 0, 0, frozenset())
-    pickle.dump(replace(lot, lines=None), spill, protocol=5)  # This protocol does not copy the arrays.
-    size, text = spill.tell() - offset, pickle.dumps(lot.lines, protocol=5)
-    packed_size = spill.write(pa.compress(text, "lz4_raw"))
+        return _Stored(start, spill.tell(), spill.tell() - start, 0, frozenset())
+    # This protocol writes arrays without copying them. Compression would add a sixth to the parsing.
+    pickle.dump(replace(lot, lines=None), spill, protocol=5)
+    lines_start = spill.tell()
+    pickle.dump(lot.lines, spill, protocol=5)
     names = frozenset(values.name for values in lot.fields)
-    return _Stored(offset, size, packed_size, len(text), len(lot.numbers), names)
+    return _Stored(start, lines_start, spill.tell() - start, len(lot.numbers), names)
 
 
 def _in_pieces(parts: Iterable[_Stored]) -> Iterator[list[_Stored]]:
@@ -233,7 +228,7 @@ def _in_pieces(parts: Iterable[_Stored]) -> Iterator[list[_Stored]]:
     names: frozenset[str] = frozenset()
     for part in parts:
         rows, size, names = rows + part.rows, size + part.size, names | part.names
-        if piece and (rows * len(names) > CELLS_PER_PIECE or size > 2 * LOT_BYTES):
+        if piece and (rows * len(names) > CELLS_PER_PIECE or size > 3 * LOT_BYTES):
             yield piece
             piece, rows, size, names = [], part.rows, part.size, part.names
         piece.append(part)
@@ -302,7 +297,9 @@ class _PointsPiece(_StoredPiece):
     def lines(self, rows: Rows) -> list[Line]:
         parts = [self._source.load(stored) for stored in self._stored]
         numbers = np.concatenate([part.numbers for part in parts])[rows]
-        texts = pa.concat_arrays(list(map(self._source.load_lines, self._stored))).take(to_arrow(rows))
+        texts = pa.concat_arrays([self._source.load(each, lines=True) for each in self._stored]).take(
+            to_arrow(rows)
+        )
         places = np.searchsorted(np.cumsum([len(part.numbers) for part in parts]), rows, "right")
         return [
             Line(number, parts[place].heading + text)
