@@ -35,7 +35,7 @@ class Fleet:
         self.pool = SessionPool(cluster.url, database=database, discover=discover)
         self.target = fresh_name("t") if database else f"root.bench.{fresh_name('d')}"
         self.rows = 0
-        wait_for(lambda: len(self.pool.client.caller.reachable_nodes()) == (3 if discover else 1))
+        wait_for(lambda: len(self.pool.client.executor.reachable_nodes()) == (3 if discover else 1))
         self.pool.insert_tablet(self.tablet(DEVICES))
         for record in self.records(DEVICES):
             self.pool.insert_record(self.target, record)
@@ -101,7 +101,7 @@ def test_fail_over(bench, cluster, leads):
     fleet.pool.execute("FLUSH")  # what a kill may cost unflushed rows is not the matter here
     victim = schema_leader(fleet)
     if leads == "data":
-        in_use = fleet.pool.client.caller.cluster.leaders.values()
+        in_use = fleet.pool.client.executor.cluster.leaders.values()
         victim = next(url for url in [*in_use, *cluster.urls] if url and url != victim)
 
     def way(run):

@@ -59,7 +59,7 @@ def ready_made(run):
         for device, time, values in run.work.records
     ]
     frames = [(BINARY.encode_call("insertRecord", request), 60, 2**20) for request in requests]
-    with run.pool(pool_size=1) as pool, pool.client.caller.dedicated() as connection:
+    with run.pool(pool_size=1) as pool, pool.client.executor.dedicated() as connection:
         one_by_one(run, connection.channel.exchange, frames)
 
 

@@ -25,7 +25,9 @@ FOLDER = tempfile.TemporaryDirectory(prefix="iotpool-fuzz-")
 
 def with_head(body):
     names, _, data = body[1:].partition(b"\0")
-    head = spool_format.Head(spool_format._MAGIC, 0, len(data), len(names), sum(body[:1]), zlib.crc32(names + data))
+    head = spool_format.Head(
+        spool_format._MAGIC, 0, len(data), len(names), sum(body[:1]), zlib.crc32(names + data)
+    )
     return spool_format.with_checksum(spool_format._HEAD.pack(*head)) + names + data
 
 

@@ -3,7 +3,7 @@
 from libc.stdint cimport int32_t
 
 from iotpool._core.columns.column cimport Column, address
-from iotpool._core.columns.scalar cimport INT64, STRING, UNTYPED
+from iotpool._core.columns.scalar cimport STRING, UNTYPED
 
 import numpy as np
 
@@ -44,8 +44,8 @@ cdef class Batch:
     equal times in the order given. A part of a batch shares all else and has fewer or shorter runs, so
     row numbers always mean what they meant to the caller.
 
-    ``types`` has the types that the user declared for new series. A column is left out of any tablet in which it is
-    all null, unless its name is in ``kept``. ``repeats`` says that some device has a time twice.
+    ``types`` has the types that the user declared for new series. A column is left out of any tablet in which
+    it is all null, unless its name is in ``kept``. ``repeats`` says that some device has a time twice.
 
     ``source`` belongs to whoever made the batch, and leads from its rows back to those that the user gave.
     Every part and cast of a batch has the same one.
@@ -69,7 +69,8 @@ cdef class Batch:
         batch.view, batch.devices, batch.repeats = self.view, self.devices, self.repeats
         batch.names, batch.columns = self.names, self.columns
         batch.times, batch.order, batch.runs, batch.rows = self.times, self.order, self.runs, self.rows
-        batch.types, batch.kept, batch.aligned, batch.source = self.types, self.kept, self.aligned, self.source
+        batch.types, batch.kept, batch.aligned = self.types, self.kept, self.aligned
+        batch.source = self.source
         return batch
 
     cdef set_runs(self, object runs):

@@ -24,7 +24,9 @@ from libc.string cimport memcpy
 
 from iotpool._core.common.calendar cimport days_since_epoch
 from iotpool._core.columns.column cimport Cells, Column, address, is_present, load_cell, new_values
-from iotpool._core.columns.scalar cimport BLOB, BOOLEAN, DATE, INT64, TIMESTAMP, UNTYPED, Scalar, is_real, is_text
+from iotpool._core.columns.scalar cimport (
+    BLOB, BOOLEAN, DATE, INT64, TIMESTAMP, UNTYPED, Scalar, is_real, is_text
+)
 
 import re
 import time as host
@@ -113,7 +115,9 @@ cdef int wrong_unit(int64_t number, int64_t per_second, object precision) except
 
 
 cdef int unitless_float(double number) except -1 with gil:
-    raise DataError(f"the time {number!r} is a float, whose unit cannot be known; give it, such as time_unit='s'")
+    raise DataError(
+        f"the time {number!r} is a float, whose unit cannot be known; give it, such as time_unit='s'"
+    )
 
 
 cdef bint copy_within(int64_t* out, Cells cells, Py_ssize_t count, int64_t low, int64_t high) noexcept nogil:
@@ -169,9 +173,9 @@ cdef class TimeConverter:
 
     def lenient(self, dict rejects not None):
         """A converter whose column methods note each bad row's reason in ``rejects``, and give it time 0."""
-        cdef TimeConverter clock = TimeConverter(self.precision, self.zone_id, self.time_unit)
-        clock.day_offsets, clock.rejects = self.day_offsets, rejects
-        return clock
+        cdef TimeConverter converter = TimeConverter(self.precision, self.zone_id, self.time_unit)
+        converter.day_offsets, converter.rejects = self.day_offsets, rejects
+        return converter
 
     cpdef int64_t tick(self, object time) except? -1:
         """The time of a row, from a number or from anything that `instant` takes."""

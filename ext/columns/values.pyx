@@ -32,7 +32,7 @@ from iotpool.errors import DataError
 import_datetime()
 
 
-cdef object read_other(object value, Scalar* out, TimeConverter clock):
+cdef object read_other(object value, Scalar* out, TimeConverter converter):
     cdef int overflow = 0
     out.type = UNTYPED
     if value is None:
@@ -50,42 +50,42 @@ cdef object read_other(object value, Scalar* out, TimeConverter clock):
             raise DataError("the text is not valid Unicode; store it as bytes") from error
         return value
     elif isinstance(value, float):
-        return read_scalar(float(value), out, clock)
+        return read_scalar(float(value), out, converter)
     elif isinstance(value, (bytes, bytearray, memoryview)):
         value = value if type(value) is bytes else bytes(memoryview(value))
         out.type, out.data, out.size = BLOB, <const uint8_t*>PyBytes_AS_STRING(value), len(value)
         return value
     elif PyDateTime_Check(value):
         if value == value:
-            out.type, out.integer = TIMESTAMP, clock.instant(value)
+            out.type, out.integer = TIMESTAMP, converter.instant(value)
     elif PyDate_Check(value):
         if date_year(value) < 1000:
             raise DataError("a DATE must lie in the years 1000 to 9999")
         out.type, out.integer = DATE, date_year(value) * 10000 + date_month(value) * 100 + date_day(value)
     elif isinstance(value, np.generic):
-        read_numpy(value, out, clock)
+        read_numpy(value, out, converter)
     elif isinstance(value, Decimal):
-        return read_scalar(decimal_as_number(value), out, clock)
+        return read_scalar(decimal_as_number(value), out, converter)
     elif not is_missing(value):
         raise unsupported(value)
     return None
 
 
-cdef read_numpy(value, Scalar* out, TimeConverter clock):
+cdef read_numpy(value, Scalar* out, TimeConverter converter):
     dtype = value.dtype
     if dtype.kind == "M":
         if value != value:
             return
         if np.datetime_data(dtype)[0] == "D" and PyDate_Check(day := value.item()):
-            read_other(day, out, clock)
+            read_other(day, out, converter)
         else:
-            out.type, out.integer = TIMESTAMP, clock.instant(value)
+            out.type, out.integer = TIMESTAMP, converter.instant(value)
     elif dtype.kind in "biu":
-        read_other(bool(value) if dtype.kind == "b" else int(value), out, clock)
+        read_other(bool(value) if dtype.kind == "b" else int(value), out, converter)
         if out.type == INT64 and dtype.itemsize <= (4 if dtype.kind == "i" else 2):
             out.type = INT32
     elif dtype.kind == "f" and (float(value) == value or value != value):
-        read_scalar(float(value), out, clock)
+        read_scalar(float(value), out, converter)
         if out.type == DOUBLE and dtype.itemsize <= 4:
             out.type = FLOAT
     else:
@@ -135,7 +135,7 @@ def is_null(value):
     return value is None or is_missing(value)
 
 
-def column_of(values, TimeConverter clock not None):
+def column_of(values, TimeConverter converter not None):
     """A column in the type that Python values have in common. ``clock`` serves datetimes only."""
     cdef tuple cells = tuple(values)  # so that nobody changes it between the passes
     cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
@@ -145,7 +145,7 @@ def column_of(values, TimeConverter clock not None):
     offsets = None
     try:
         for row in range(length):
-            read_scalar(cells[row], &cell, clock)
+            read_scalar(cells[row], &cell, converter)
             type = common_type(type, cell.type)
             if cell.type == STRING or cell.type == BLOB:
                 total += cell.size
@@ -160,7 +160,7 @@ def column_of(values, TimeConverter clock not None):
         out = <uint8_t*>address(data)
         bitmap = <uint8_t*>address(validity)
         for row in range(length):
-            owner = read_scalar(cells[row], &cell, clock)  # no-cython-lint
+            owner = read_scalar(cells[row], &cell, converter)  # no-cython-lint
             if cell.type == UNTYPED:
                 clear_bit(bitmap, row)
             elif not cast_scalar(&cell, type):
@@ -183,7 +183,7 @@ def column_of(values, TimeConverter clock not None):
     return Column(type, data, validity, 0, offsets)
 
 
-def ticks_of(times, TimeConverter clock not None):
+def ticks_of(times, TimeConverter converter not None):
     """The times of rows as an array of ticks, from Python values."""
     cdef tuple cells = tuple(times)
     cdef Py_ssize_t row = 0
@@ -191,7 +191,7 @@ def ticks_of(times, TimeConverter clock not None):
     out = <int64_t*>address(ticks)
     try:
         for row in range(len(cells)):
-            out[row] = clock.tick(cells[row])
+            out[row] = converter.tick(cells[row])
     except DataError as error:
         error.row = row
         raise

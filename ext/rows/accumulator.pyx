@@ -55,7 +55,7 @@ cdef class Accumulator:
     cdef public Py_ssize_t limit, ripe_size, stride
     cdef readonly Py_ssize_t accepted
     cdef readonly RowLog log
-    cdef TimeConverter clock, provisional
+    cdef TimeConverter converter, provisional
     cdef uint64_t log_serial
     cdef dict origins, layouts
     cdef Py_ssize_t cached
@@ -67,10 +67,10 @@ cdef class Accumulator:
         self.last_layout = Names.__new__(Names)
         self.last_layout.names, self.last_layout.options = (), NotImplemented
 
-    def set_clock(self, TimeConverter clock not None, bint provisional=False):
+    def set_time_converter(self, TimeConverter converter not None, bint provisional=False):
         with cython.critical_section(self):
-            self.provisional = clock if provisional else self.provisional
-            self.clock = clock
+            self.provisional = converter if provisional else self.provisional
+            self.converter = converter
 
     def write(self, target, time, fields, tags=None, attributes=None):
         """Take a copy of one row. A row that cannot be stored as given raises DataError, and is not taken."""
@@ -107,18 +107,18 @@ cdef class Accumulator:
 
     cdef bint add(self, target, time, fields, tags, attributes, options, bint wait, RowLog log) except -1:
         cdef Names origin = self.origin_for(target, tags, attributes), layout
-        cdef TimeConverter clock
+        cdef TimeConverter converter
         cdef RowBuffer row
         with cython.critical_section(self):
-            clock, layout = self.clock, self.last_layout if origin.layout is None else origin.layout
+            converter, layout = self.converter, self.last_layout if origin.layout is None else origin.layout
         cdef tuple names = layout.names
         init_row(&row)
         try:
-            read_time(&row, time, clock, clock is self.provisional)
-            if not (type(fields) is dict and read_plain_dict(&row, names, <dict>fields, clock)):
+            read_time(&row, time, converter, converter is self.provisional)
+            if not (type(fields) is dict and read_plain_dict(&row, names, <dict>fields, converter)):
                 given = snapshot(fields, "fields")
                 names = tuple(given)
-                read_values(&row, names, tuple(given.values()), clock)
+                read_values(&row, names, tuple(given.values()), converter)
             is_alike = options is layout.options or options == layout.options
             if not (is_alike and (names is layout.names or names == layout.names)):
                 layout = self.layout_for(origin, names, options)
@@ -250,7 +250,7 @@ cdef class Appender:
 
     cdef bint add(self, time, values, bint wait) except -1:
         cdef RowBuffer row
-        cdef TimeConverter clock
+        cdef TimeConverter converter
         cdef tuple names = self.layout.names, cells
         if type(values) is list or type(values) is tuple:
             cells = tuple(values)
@@ -263,11 +263,11 @@ cdef class Appender:
         if len(cells) != len(names):
             raise DataError(f"the row has {len(cells)} values for {len(names)} names")
         with cython.critical_section(self.accumulator):
-            clock = self.accumulator.clock
+            converter = self.accumulator.converter
         init_row(&row)
         try:
-            read_time(&row, time, clock, clock is self.accumulator.provisional)
-            read_values(&row, names, cells, clock)
+            read_time(&row, time, converter, converter is self.accumulator.provisional)
+            read_values(&row, names, cells, converter)
             return self.accumulator.commit(&row, self.origin, self.layout, wait, None)
         finally:
             free_row(&row)

@@ -24,6 +24,6 @@ cdef inline void free_row(RowBuffer* row) noexcept:
         PyMem_Free(row.start)
 
 
-cdef int read_time(RowBuffer* row, object time, TimeConverter clock, bint is_provisional) except -1
-cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter clock) except -1
-cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter clock) except -1
+cdef int read_time(RowBuffer* row, object time, TimeConverter converter, bint is_provisional) except -1
+cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter converter) except -1
+cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter converter) except -1

@@ -35,10 +35,10 @@ cdef int grow_row(RowBuffer* row, Py_ssize_t size) except -1:
     return 0
 
 
-cdef inline int read_value(RowBuffer* row, name, value, TimeConverter clock) except -1:
+cdef inline int read_value(RowBuffer* row, name, value, TimeConverter converter) except -1:
     cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
     try:
-        owner = read_scalar(value, &cell, clock)  # no-cython-lint
+        owner = read_scalar(value, &cell, converter)  # no-cython-lint
     except DataError as error:
         error.column = name
         raise
@@ -62,11 +62,11 @@ cdef inline bint read_float(RowBuffer* row, PyObject* value) noexcept:
     return True
 
 
-cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter clock) except -1:
+cdef int read_values(RowBuffer* row, tuple names, tuple values, TimeConverter converter) except -1:
     cdef Py_ssize_t index
     for index in range(len(values)):
         if not read_float(row, PyTuple_GET_ITEM(values, index)):
-            read_value(row, names[index], values[index], clock)
+            read_value(row, names[index], values[index], converter)
     return 0
 
 
@@ -80,7 +80,7 @@ cdef inline bint is_same_text(one, other) except -1:
     return type(one) is str and type(other) is str and one == other
 
 
-cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter clock) except -1:
+cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverter converter) except -1:
     """Reads a dict that has just these names, and only built-in values. Returns false for any other.
 
     That runs no Python code, so nobody can change the dict meanwhile, and it needs no copy.
@@ -96,7 +96,7 @@ cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverte
                 value = <object>item
                 if not is_builtin(value):
                     break
-                read_value(row, names[count], value, clock)
+                read_value(row, names[count], value, converter)
             count += 1
         if count == len(names) == len(fields):
             return True
@@ -104,16 +104,16 @@ cdef bint read_plain_dict(RowBuffer* row, tuple names, dict fields, TimeConverte
     return False
 
 
-cdef int read_time(RowBuffer* row, object time, TimeConverter clock, bint is_provisional) except -1:
+cdef int read_time(RowBuffer* row, object time, TimeConverter converter, bint is_provisional) except -1:
     cdef Head* head = <Head*>row.start
-    if clock is None:
-        raise ValueError("the accumulator has no clock")
-    head.digits = digits_of(clock.per_second)
+    if converter is None:
+        raise ValueError("the accumulator has no converter")
+    head.digits = digits_of(converter.per_second)
     try:
-        if is_provisional and clock.guarded and not isinstance(time, (date, np.datetime64, str)):
+        if is_provisional and converter.guarded and not isinstance(time, (date, np.datetime64, str)):
             head.time, head.digits = tick_of_any_server(time), head.digits | AS_GIVEN
         else:
-            head.time = clock.tick(time)
+            head.time = converter.tick(time)
     except DataError as error:
         error.column = "time"
         raise
@@ -122,11 +122,11 @@ cdef int read_time(RowBuffer* row, object time, TimeConverter clock, bint is_pro
 
 cdef object tick_of_any_server(time):
     """Returns an integer time unchanged, or raises if no precision would make it valid."""
-    cdef TimeConverter clock
+    cdef TimeConverter converter
     errors = []
-    for clock in SERVER_CLOCKS:
+    for converter in SERVER_CLOCKS:
         try:
-            return clock.tick(time)
+            return converter.tick(time)
         except DataError as error:
             errors.append(error)
     raise errors[0]

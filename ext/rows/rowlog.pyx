@@ -111,20 +111,6 @@ cdef class RowLog:
         log.extend(self, wanted)
         return log
 
-    def without(self, dict cells not None):
-        """A copy with a null for each name that ``cells`` gives a row. A row left empty is dropped."""
-        cdef RowLog log = RowLog()
-        cdef Copier copier = Copier(self, log)
-        cdef Head* head = <Head*>self.data
-        cdef Py_ssize_t row
-        for row in range(self.rows):
-            if (names := cells.get(row)) is None:
-                copier.copy(head)
-            else:
-                copier.copy_without(head, names)
-            head = next_head(head)
-        return log
-
     def heads(self):
         """The time of each row, and the number of its origin."""
         times, origins = np.empty(self.rows, np.int64), np.empty(self.rows, np.int32)
@@ -155,15 +141,15 @@ cdef class RowLog:
 
         Returns the error of each row whose time this server cannot hold. Those stay as they are.
         """
-        cdef TimeConverter clock = TimeConverter(precision)
-        cdef uint8_t digits = digits_of(clock.per_second)
+        cdef TimeConverter converter = TimeConverter(precision)
+        cdef uint8_t digits = digits_of(converter.per_second)
         cdef Head* head = <Head*>self.data
         cdef Py_ssize_t row
         cdef dict errors = {}
         for row in range(self.rows):
             if head.digits != digits:
                 try:
-                    retime_row(head, clock)
+                    retime_row(head, converter)
                 except DataError as error:
                     error.column, errors[row] = "time", error
             head = next_head(head)
@@ -229,21 +215,6 @@ cdef class Copier:
         memcpy(self.start(head, head.size) + 1, head + 1, head.size - sizeof(Head))
         return 0
 
-    cdef int copy_without(self, Head* head, unwanted) except -1:
-        cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
-        cdef bytearray kept = bytearray(head.size)
-        cdef uint8_t* first = <uint8_t*><char*>kept
-        cdef tuple names = self.source.layouts[head.layout][0]
-        at, out = <uint8_t*>(head + 1), first
-        for name in names:
-            at = get_cell(at, &cell)
-            if name in unwanted:
-                cell.type = UNTYPED
-            out = put_cell(out, &cell)
-        if out - first > len(names):
-            memcpy(self.start(head, sizeof(Head) + (out - first)) + 1, first, out - first)
-        return 0
-
 
 cdef bint is_name(name) except -1:
     return isinstance(name, str) and PyUnicode_AsUTF8AndSize(name, NULL) != NULL
@@ -298,31 +269,31 @@ cdef bint has_cells(Head* head, Py_ssize_t count) noexcept:
     return at == end
 
 
-cdef int retime_row(Head* head, TimeConverter clock) except -1:
+cdef int retime_row(Head* head, TimeConverter converter) except -1:
     cdef Scalar cell = Scalar(UNTYPED, 0, 0, NULL, 0)
     cdef int digits = head.digits & ~AS_GIVEN
     cdef int64_t time
     cdef uint8_t* after
     if head.digits & AS_GIVEN:
-        time = clock.from_integer(head.time)
+        time = converter.from_integer(head.time)
     else:
-        time = clock.in_range(in_ticks(head.time, digits, clock))
+        time = converter.in_range(in_ticks(head.time, digits, converter))
     for keep in (False, True):  # the first round only finds errors
         at = <uint8_t*>(head + 1)
         while at < <uint8_t*>next_head(head):
             after = get_cell(at, &cell)
             if cell.type == TIMESTAMP:
-                cell.integer = in_ticks(cell.integer, digits, clock)
+                cell.integer = in_ticks(cell.integer, digits, converter)
                 if keep:
                     put_cell(at, &cell)
             at = after
-    head.time, head.digits = time, digits_of(clock.per_second)
+    head.time, head.digits = time, digits_of(converter.per_second)
     return 0
 
 
-cdef int64_t in_ticks(count, digits, TimeConverter clock) except? -1:
+cdef int64_t in_ticks(count, digits, TimeConverter converter) except? -1:
     seconds, fraction = divmod(count, 10**digits)
-    return clock.from_parts(seconds, fraction * 10 ** (9 - digits))
+    return converter.from_parts(seconds, fraction * 10 ** (9 - digits))
 
 
 cdef object as_object(const Scalar* cell, digits):

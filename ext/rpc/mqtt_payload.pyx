@@ -75,14 +75,14 @@ cdef int append_value(bytearray out, Scalar* cell, object owner) except -1:
     return append(out, <const char*>text, len(text))
 
 
-def encode_row(fields, TimeConverter clock not None):
+def encode_row(fields, TimeConverter converter not None):
     """The names of the fields that are not null, and their values as a JSON array."""
     cdef bytearray out = bytearray()
     cdef list names = []
     cdef Scalar cell
     for name, value in snapshot(fields, "fields").items():
         try:
-            owner = read_scalar(value, &cell, clock)
+            owner = read_scalar(value, &cell, converter)
             if cell.type != UNTYPED:
                 append(out, <const char*>b"," if names else <const char*>b"[", 1)
                 append_value(out, &cell, owner)

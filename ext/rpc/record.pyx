@@ -74,10 +74,12 @@ cdef class RecordEncoder:
         if len(self.types) != len(self.names) or categories is not None and len(categories) != len(names):
             raise ValueError("need a type and a category for each name")
 
-    def encode(self, str target not None, TimeConverter clock not None, time, tuple values not None, bint aligned):
+    def encode(
+        self, str target not None, TimeConverter converter not None, time, tuple values not None, bint aligned
+    ):
         """The frame, or None if the row needs a closer look: a new series, a doubtful value or no value."""
         cdef Py_ssize_t index, count = 0, fields = 0
-        cdef int64_t ticks = clock.tick(time)
+        cdef int64_t ticks = converter.tick(time)
         cdef Cell* cell
         cdef bytes name
         cdef list owners = []
@@ -89,7 +91,7 @@ cdef class RecordEncoder:
         try:
             for index in range(len(values)):
                 cell = &cells[count]
-                owner = read_scalar(values[index], &cell.value, clock)
+                owner = read_scalar(values[index], &cell.value, converter)
                 if owner is not None:
                     owners.append(owner)
                 if cell.value.type == UNTYPED:

@@ -51,42 +51,46 @@ _SELECTS_INTO = re.compile(rf"{_COMMENTS}select\b.*\binto\b", re.I | re.S)
 class Client:
     """Inserts, bulk writes and SQL over one `Executor`. A borrowed session has its pool's as ``parent``."""
 
-    def __init__(self, caller: Executor, parent: "Client | None" = None) -> None:
-        self.caller = caller
-        self.table_model = caller.settings.database is not None
+    def __init__(self, executor: Executor, parent: "Client | None" = None) -> None:
+        self.executor = executor
+        self.table_model = executor.settings.database is not None
         self.tag_order: TagOrder = parent.tag_order if parent else TagOrder()
         # A borrowed session may USE another database, whose tables have the same names.
         self.schema: SchemaCache = parent.schema if parent and not self.table_model else SchemaCache()
-        self.checkpointer: Checkpointer = parent.checkpointer if parent else Checkpointer(caller, self.schema)
+        self.checkpointer: Checkpointer = (
+            parent.checkpointer if parent else Checkpointer(executor, self.schema)
+        )
         self._gaps: GapFiller = parent._gaps if parent else GapFiller(partial(_recover, self.checkpointer))
         self._casts: CastWatch = parent._casts if parent else CastWatch()
-        self._inserter = self.inserter_on(caller)
+        self._inserter = self.inserter_on(executor)
         self._parent = parent
         self._files: FileLoader | None = None
         self._spare_accumulators: deque[RowAccumulator] = deque(maxlen=4)
-        self._clock: TimeConverter | None = None
+        self._time_converter: TimeConverter | None = None
         self._has_warned = False
 
     @property
-    def clock(self) -> TimeConverter:
+    def time_converter(self) -> TimeConverter:
         """Connects if the server's precision is not known yet. A pool admits no node with another."""
         # Python 3.11's cached_property would make all who wait for a server, in any pool, wait in turn.
-        if self._clock is None:
-            settings = self.caller.settings
-            self._clock = TimeConverter(self.caller.server.precision, settings.zone_id, settings.time_unit)
-        return self._clock
+        if self._time_converter is None:
+            settings = self.executor.settings
+            self._time_converter = TimeConverter(
+                self.executor.server.precision, settings.zone_id, settings.time_unit
+            )
+        return self._time_converter
 
     def insert_record(self, target: str, record: RowRecord, *, wait: bool = True) -> bool:
         """Without ``wait``, sends nothing and returns False if no session is free."""
-        clock = self._clock or self.clock
-        encoded = encode_record(target, record, clock, self.schema, self.tag_order, self.table_model)
+        time_converter = self._time_converter or self.time_converter
+        encoded = encode_record(target, record, time_converter, self.schema, self.tag_order, self.table_model)
         try:
             is_stored = encoded is not None and self._inserter.send_record(
-                record, encoded, clock.per_second, wait=wait
+                record, encoded, time_converter.per_second, wait=wait
             )
         except DataError:  # It exceeds a frame, and a batch can be cut.
             is_stored, wait = False, True
-        if is_stored is None or not (is_stored or wait or self.caller.pool.stats().idle):
+        if is_stored is None or not (is_stored or wait or self.executor.pool.stats().idle):
             return False
         if not is_stored:
             self.insert_records([(target, record)])
@@ -98,7 +102,7 @@ class Client:
             accumulator = self._spare_accumulators.pop()
         except IndexError:
             accumulator = RowAccumulator(self.tag_order, table=self.table_model)
-        accumulator.set_clock(self.clock)
+        accumulator.set_time_converter(self.time_converter)
         accumulator.add_records(pairs)
         batches = to_batches(accumulator.take(), self.table_model)
         accumulator.limit = sys.maxsize
@@ -115,7 +119,7 @@ class Client:
         for name in "columns", "tags", "attributes", "types":
             if (given := getattr(tablet, name)) is not None and not hasattr(given, "items"):
                 raise TypeError(f"a Tablet's {name} must be a mapping by name, not {type(given).__name__}")
-        return to_batch(tablet, self.clock, self.tag_order, table=self.table_model)
+        return to_batch(tablet, self.time_converter, self.tag_order, table=self.table_model)
 
     def insert(self, batches: Sequence[Batch], locate: Callable[[Any, int], int] | None = None) -> None:
         """Stores all that can be stored, then raises if that was not everything.
@@ -126,7 +130,7 @@ class Client:
         if len(batches) == 1 and is_small(batches[0]):
             rejected = self._inserter.write(batches)
         else:
-            executor = self.caller.stoppable()
+            executor = self.executor.stoppable()
             with closing(Sender("insert", lambda: executor.width)) as sender, ExitStack() as stack:
                 stack.callback(executor.stop)  # After Ctrl-C, no thread may go on reading the user's arrays.
                 rejected = self.inserter_on(executor).write(batches, sender)
@@ -151,7 +155,7 @@ class Client:
         from iotpool.ingest.bulk import BulkWrite
         from iotpool.tsfile import FileLoader
 
-        self._files = self._files or FileLoader(self.caller, self.schema)
+        self._files = self._files or FileLoader(self.executor, self.schema)
         return BulkWrite(
             inserter or self._inserter,
             self.checkpointer,
@@ -168,7 +172,7 @@ class Client:
 
     def check_casts(self) -> None:
         """Keeps a failure for the plain inserts and bulk writes that the server may have cast."""
-        executor = self.caller
+        executor = self.executor
         if self._parent is None:  # Neither a busy pool nor an outage may hold up the caller.
             executor = UrgentExecutor(executor.settings, executor.cluster)
             executor.deadline = monotonic()
@@ -176,19 +180,19 @@ class Client:
             self.inserter_on(executor).report_casts(if_due=False)
 
     def close(self) -> None:
-        if self._parent is not None and self.caller.database != self._parent.caller.database:
+        if self._parent is not None and self.executor.database != self._parent.executor.database:
             self.check_casts()  # The pool looks only into its own database.
         if self._files is not None:
             self._files.close()
-        self.caller.close()
+        self.executor.close()
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
         with self._running(sql):
-            statements.execute(self.caller, sql, params)
+            statements.execute(self.executor, sql, params)
 
     def query(self, sql: str, params: Sequence[Any] = (), *, timeout: float | None = None) -> Result:
         with self._running(sql):
-            return statements.query(self.caller, sql, params, timeout=timeout)
+            return statements.query(self.executor, sql, params, timeout=timeout)
 
     def _warn_once_of_overwrites(self, batches: Sequence[Batch]) -> None:
         if not self._has_warned and (
@@ -199,7 +203,7 @@ class Client:
                 "%d values of one insert were replaced by later ones for the same series and time;"
                 " is a tag missing, or are times finer than the server's %s? This is logged only once",
                 count,
-                self.clock.precision,
+                self.time_converter.precision,
             )
 
     @contextmanager
@@ -222,11 +226,11 @@ class Client:
     def _places_written(self, sql: str) -> list[str]:
         """What a checkpoint must flush after a statement."""
         insert = _INSERTS.match(sql)
-        if self.caller.table_dialect != self.table_model:
+        if self.executor.table_dialect != self.table_model:
             return []
         if self.table_model:
             database = insert and re.match(r'"?([^".]+)"?\.', insert[1])
-            return [database[1].lower() if database else str(self.caller.database)] if insert else []
+            return [database[1].lower() if database else str(self.executor.database)] if insert else []
         # The target of SELECT INTO may take its first nodes from the source.
         paths = re.findall(rf"\broot\.{_TARGET}", sql) if _SELECTS_INTO.match(sql) else []
         return [re.sub(r"`([^\W\d]\w*)`", r"\1", path) for path in ([insert[1]] if insert else paths)]

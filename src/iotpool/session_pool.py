@@ -177,9 +177,9 @@ class SessionPool(Session):
             **pool_options,
         )
         super().__init__(Client(Executor(settings)))
-        self._pool = self.client.caller.pool
+        self._pool = self.client.executor.pool
         accumulator = RowAccumulator(self.client.tag_order, table=self.client.table_model)
-        self._coalescer = Coalescer(self.client.caller, accumulator, self.client.inserter_on)
+        self._coalescer = Coalescer(self.client.executor, accumulator, self.client.inserter_on)
         self._writers: list[weakref.ref[Writer]] = []
         self._is_closed = self._is_disconnected = False
         at_exit(self.client, _checkpoint_at_exit)
@@ -285,7 +285,7 @@ class SessionPool(Session):
 
     def session(self) -> Session:
         """Borrow one session, for statements that belong together such as ``USE``. Close it when done."""
-        return Session(Client(self.client.caller.pin(), self.client))
+        return Session(Client(self.client.executor.pin(), self.client))
 
     @property
     def is_active(self) -> bool:
@@ -309,7 +309,7 @@ class SessionPool(Session):
         self._pool.reconnect()
 
     def __repr__(self) -> str:
-        settings = self.client.caller.settings
+        settings = self.client.executor.settings
         return (
             f"SessionPool({[str(address) for address in settings.addresses]}, database={settings.database!r})"
         )

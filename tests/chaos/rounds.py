@@ -157,7 +157,7 @@ class Round:
         self._execute(self._tree, "FLUSH")
 
     def _execute(self, pool, sql):
-        execute(pool.client.caller, sql, resend=True)
+        execute(pool.client.executor, sql, resend=True)
 
     def _check(self, stream, totals):
         for number in stream.doubtful:

@@ -13,4 +13,4 @@ def test_a_library_that_another_thread_is_still_importing_is_no_obstacle(monkeyp
     for name in ("pandas", "polars"):
         monkeypatch.setitem(sys.modules, name, ModuleType(name))
     assert as_frame(table).rows == 1 and as_frame(iter([])) is None
-    assert bind("?", ["a"], table_model=True, clock=TimeConverter("ms")).strip() == "'a'"
+    assert bind("?", ["a"], table_model=True, time_converter=TimeConverter("ms")).strip() == "'a'"

@@ -80,7 +80,7 @@ def test_a_small_write_stays_one_request(nodes, pool):
 def test_advice_shifted_by_an_empty_tablet_is_not_learnt(nodes, pool):
     values = [[None], [1.0], [1.0], [1.0]]
     tablets = [Tablet(f"root.mock.d{n}", [1], {"value": cells}) for n, cells in enumerate(values)]
-    learnt = pool.client.caller.cluster.leaders
+    learnt = pool.client.executor.cluster.leaders
     for _ in range(2):  # the first also makes the series
         learnt.clear()
         pool.insert_tablets(tablets)
@@ -91,7 +91,7 @@ def test_the_cache_is_bounded(pool, monkeypatch):
     monkeypatch.setattr(routing, "MOST_DEVICES", 50)
     for device in range(200):
         write_one(pool, device=f"root.mock.d{device}")
-        assert len(pool.client.caller.cluster.leaders) <= 50
+        assert len(pool.client.executor.cluster.leaders) <= 50
 
 
 def test_a_dead_leader_is_left_and_later_rejoined(nodes, pool):

@@ -60,7 +60,7 @@ def assert_stored(pool, target, rows, factor=1):
 def open_whole(cluster, **options):
     """A pool that was given one node, once it has found all."""
     pool = SessionPool(cluster.url, **options)
-    wait_for(lambda: len(pool.client.caller.reachable_nodes()) == 3)
+    wait_for(lambda: len(pool.client.executor.reachable_nodes()) == 3)
     return pool
 
 
@@ -184,7 +184,7 @@ def test_a_user_without_privileges_finds_the_nodes(cluster, database):
         new_user(admin) as login,
         open_whole(cluster, database=database, **login) as pool,
     ):
-        assert sorted(pool.client.caller.reachable_nodes()) == sorted(cluster.urls)
+        assert sorted(pool.client.executor.reachable_nodes()) == sorted(cluster.urls)
 
 
 def divert(monkeypatch, urls, destination):
@@ -239,7 +239,7 @@ def test_a_writer_outlives_a_killed_node_and_takes_it_back(cluster, database, an
             so_far = len(answers)
             wait_for(lambda: len(answers) > so_far + 40, timeout=120)
             node.start()
-            wait_for(lambda: len(pool.client.caller.reachable_nodes()) == 3)
+            wait_for(lambda: len(pool.client.executor.reachable_nodes()) == 3)
         finally:
             done.set()
 
@@ -275,6 +275,6 @@ def test_an_import_outlives_a_killed_node(cluster, database, tmp_path, monkeypat
         by_tablet(pool, target, fleet(DEVICES))
         monkeypatch.setattr(Connection, "_exchange", kill_under_the_second_request)
         report = import_files(pool, tmp_path / "fleet.csv", target, time="time", tags=["device"])
-        assert len(pool.client.caller.reachable_nodes()) == 2
+        assert len(pool.client.executor.reachable_nodes()) == 2
         assert (report.rows, report.durable) == (rows, True)
         assert_stored(pool, target, rows)

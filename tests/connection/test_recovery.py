@@ -57,7 +57,7 @@ def test_writes_fail_in_time_during_an_outage_and_resume_after_it(mock):
                 write_one(pool)
         assert not pool.is_active
         mock.start()
-        pool.client.caller.pool.wait_timeout = SLACK
+        pool.client.executor.pool.wait_timeout = SLACK
         write_one(pool)
     assert len(mock.inserts) == 2
 
@@ -84,7 +84,7 @@ def test_failures_at_connect_at_login_and_in_a_block_cost_no_capacity(mock):
             with pytest.raises(PoolTimeout):
                 pool.session()
             assert pool.stats().in_use == 0
-        pool.client.caller.pool.wait_timeout = 30
+        pool.client.executor.pool.wait_timeout = 30
         mock.handlers["openSession"] = lambda _: structs.TSOpenSessionResp(status(801))
         mock.start()
         for _ in range(5):
@@ -215,7 +215,7 @@ def test_the_timeout_covers_a_server_that_never_reads(proxy, device):
     with SessionPool(proxy.url, pool_size=1, discover=False) as pool:
         proxy.requests.stall_after()
         with within(0.3), pytest.raises(OutcomeUnknown):
-            pool.client.caller.call(
+            pool.client.executor.call(
                 lambda it: it.call("executeStatementV2", request, timeout=0.3), resend=False
             )
         pool.insert_tablet(Tablet(device, np.arange(3), {"value": [1.0, 2.0, 3.0]}))
@@ -313,7 +313,7 @@ def test_a_forked_child_uses_its_own_connections_and_spares_its_parents(tree_poo
         write_one(tree_pool, tick, device)
     assert os.waitpid(child, 0)[1] == 0
     assert list(tree_pool.query(f"SELECT count(value) FROM {device}")) == [(200,)]
-    assert (tree_pool.stats().created, tree_pool.client.caller.restarts) == (4, 0)
+    assert (tree_pool.stats().created, tree_pool.client.executor.restarts) == (4, 0)
 
 
 def test_a_pool_opens_although_the_question_for_other_nodes_fails(mock):

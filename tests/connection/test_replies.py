@@ -71,7 +71,7 @@ def test_a_failed_part_names_its_device(mock, pool, code):
 )
 def test_a_passing_refusal_is_retried(mock, pool, refusal):
     mock.script(refusal, refusal)
-    assert pool.client.caller.send(REQUEST).ok
+    assert pool.client.executor.send(REQUEST).ok
     assert len(mock.inserts) == 3
 
 
@@ -80,7 +80,7 @@ def test_a_passing_refusal_is_retried(mock, pool, refusal):
 )
 def test_a_lasting_refusal_is_not_retried(mock, pool, refusal):
     mock.script(refusal)
-    assert not pool.client.caller.send(REQUEST).ok
+    assert not pool.client.executor.send(REQUEST).ok
     assert len(mock.inserts) == 1
 
 
@@ -94,7 +94,7 @@ def test_a_failed_lookup_is_not_taken_for_a_missing_table(mock):
 
 def test_a_flagged_success_is_not_resent(mock, pool):
     mock.script(status(200, need_retry=True))
-    assert pool.client.caller.send(REQUEST).ok
+    assert pool.client.executor.send(REQUEST).ok
     assert len(mock.inserts) == 1
 
 
@@ -154,11 +154,11 @@ def test_a_senseless_reply_is_no_success_and_takes_no_memory(mock, reply):
         tracemalloc.start()
         try:
             with pytest.raises(OutcomeUnknown):
-                pool.client.caller.send(REQUEST)
+                pool.client.executor.send(REQUEST)
             assert tracemalloc.get_traced_memory()[1] < 4 << 20
         finally:
             tracemalloc.stop()
-        assert pool.client.caller.send(REQUEST).ok
+        assert pool.client.executor.send(REQUEST).ok
         assert mock.accepted == 2
 
 

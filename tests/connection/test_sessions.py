@@ -122,7 +122,7 @@ def test_no_password_reaches_a_log_an_error_or_a_repr(iotdb_server, tree_pool, d
     with new_user(tree_pool) as login:
         password = login["password"]
         with SessionPool(f"iotdb://{login['username']}:{password}@{iotdb_server.url}") as pool:
-            shown = repr(pool) + repr(pool.client.caller.settings)
+            shown = repr(pool) + repr(pool.client.executor.settings)
         with pytest.raises(AuthError) as caught:
             SessionPool(iotdb_server.url, username=login["username"], password=password + "x", pool_size=1)
     assert caught.value.code == 801

@@ -53,9 +53,9 @@ def test_the_frame_limit_is_exactly_the_servers(odd_server):
         return connection.call("insertTablet", request(odd_server.frame_limit - overhead + excess))
 
     with SessionPool(odd_server.url) as pool:
-        assert pool.client.caller.call(lambda connection: send(connection, 0), resend=False).code == 200
+        assert pool.client.executor.call(lambda connection: send(connection, 0), resend=False).code == 200
         with pytest.raises(DataError, match="limit"):
-            pool.client.caller.call(lambda connection: send(connection, 1), resend=False)
+            pool.client.executor.call(lambda connection: send(connection, 1), resend=False)
 
 
 def test_ipv6(iotdb_server):
@@ -95,10 +95,10 @@ def test_a_mismatch_about_tls_is_explained(tls_server, iotdb_server):
 
 def test_tls_keeps_deadlines_and_reconnects(tls_server):
     with Proxy(tls_server.url) as proxy, SessionPool(proxy.url, ssl=tls_server.ca_file, pool_size=1) as pool:
-        caller = pool.client.caller
+        executor = pool.client.executor
         proxy.replies.stall_after(10)
         with pytest.raises(OutcomeUnknown, match="within"):
-            caller.call(lambda connection: connection.call("getProperties", timeout=0.2), resend=False)
+            executor.call(lambda connection: connection.call("getProperties", timeout=0.2), resend=False)
         proxy.resume()
         pool.execute("SHOW VERSION")
         cut(proxy, pool)

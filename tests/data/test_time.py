@@ -17,8 +17,8 @@ NEW_YEAR_MS = 1_704_067_200_000
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
 
-def ticks(times, clock=None):
-    return to_ticks(times, clock or TimeConverter("ms", "UTC")).tolist()
+def ticks(times, time_converter=None):
+    return to_ticks(times, time_converter or TimeConverter("ms", "UTC")).tolist()
 
 
 @pytest.fixture
@@ -60,18 +60,22 @@ def test_every_spelling_of_an_instant_gives_one_tick(times):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.datetimes(dt.datetime(1700, 1, 1), dt.datetime(2250, 1, 1)), st.sampled_from(["ms", "us", "ns"]))
 def test_digits_below_the_precision_are_cut_towards_the_past(moment, precision):
-    clock = TimeConverter(precision, "-03:30")
-    microseconds = (moment.replace(tzinfo=clock.zone) - EPOCH) // dt.timedelta(microseconds=1)
-    expected = microseconds * clock.per_second // 10**6
-    assert clock.tick(moment) == clock.tick(np.datetime64(moment)) == expected
-    assert ticks(np.array([moment], "M8[us]"), clock) == [expected]
+    time_converter = TimeConverter(precision, "-03:30")
+    microseconds = (moment.replace(tzinfo=time_converter.zone) - EPOCH) // dt.timedelta(microseconds=1)
+    expected = microseconds * time_converter.per_second // 10**6
+    assert time_converter.tick(moment) == time_converter.tick(np.datetime64(moment)) == expected
+    assert ticks(np.array([moment], "M8[us]"), time_converter) == [expected]
 
 
 def test_nanoseconds_are_exact():
-    clock = TimeConverter("ns", "UTC")
+    time_converter = TimeConverter("ns", "UTC")
     for exact in (1_704_067_200_123_456_789, -1):
-        assert clock.tick(pd.Timestamp(exact)) == clock.tick(np.datetime64(exact, "ns")) == exact
-        assert clock.tick(exact) == exact
+        assert (
+            time_converter.tick(pd.Timestamp(exact))
+            == time_converter.tick(np.datetime64(exact, "ns"))
+            == exact
+        )
+        assert time_converter.tick(exact) == exact
 
 
 @pytest.mark.parametrize(("number", "unit"), [(1_704_067_200, "s"), (NEW_YEAR_MS * 10**6, "ns")])

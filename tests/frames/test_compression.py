@@ -79,7 +79,7 @@ def test_an_old_server_gets_plain_tablets(old_place):
 
 
 def test_a_compressed_request_that_reaches_an_old_node_goes_plain(old_place, monkeypatch):
-    monkeypatch.setattr(link.Link, "shrink", lambda _, caller, request: compression.compress(request))
+    monkeypatch.setattr(link.Link, "shrink", lambda _, executor, request: compression.compress(request))
     old_place.pool.write_frame(readings(), old_place.target, tags="unit", method="tablets")
     assert stored_cells(old_place, ["unit"]) == cells_of(readings())
 

@@ -64,7 +64,7 @@ def test_stored_files_are_not_even_opened(tree_pool, device, write, tmp_path):
 import sys
 from iotpool.cli import main
 sys.addaudithook(lambda event, arguments: event == "open" and print("opened", arguments[0]))
-main(["import", {str(tmp_path)!r}, "--url", {str(tree_pool.client.caller.settings.addresses[0])!r},
+main(["import", {str(tmp_path)!r}, "--url", {str(tree_pool.client.executor.settings.addresses[0])!r},
       "--to", {device!r}, "--only-new"])
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -37,7 +37,7 @@ def flushes(statements):
 
 
 def restarts(pool):
-    return pool.client.caller.count_restarts()
+    return pool.client.executor.count_restarts()
 
 
 @pytest.mark.parametrize("way", ["record", "writer", "statement"])

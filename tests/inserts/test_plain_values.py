@@ -34,7 +34,7 @@ def by_appender(place, pool, time, value):
 
 
 def by_await(place, pool, time, value):
-    whole_numbers = pool.client.caller.settings.whole_numbers
+    whole_numbers = pool.client.executor.settings.whole_numbers
 
     async def insert():
         options = {"database": place.database, "whole_numbers": whole_numbers}
@@ -188,5 +188,5 @@ def test_an_encoding_that_keeps_two_decimals_counts_as_declared_rounding(tree_po
     assert [row[1] for row in tree_pool.query(f"SELECT v FROM {device}")] == [0.0, 1.24]
     client = tree_pool.client
     batch = client.to_batch(Tablet(device, [1, 2], {"v": [0.004, 1.236], "exact": [0.004, 1.24]}))
-    stored = stored_cells(client.caller, client.schema, batch)
+    stored = stored_cells(client.executor, client.schema, batch)
     assert list(map(list, map(stored.compare, batch.names, batch.columns))) == [[SAME] * 2, [DIFFERENT, SAME]]

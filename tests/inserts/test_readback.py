@@ -13,7 +13,7 @@ from iotpool.schema.readback import DIFFERENT, NULL, SAME, stored_cells
 def read_back(pool, tablet, names=None):
     client = pool.client
     batch = client.to_batch(tablet)
-    return batch, stored_cells(client.caller, client.schema, batch, names)
+    return batch, stored_cells(client.executor, client.schema, batch, names)
 
 
 def cells(column):
@@ -110,5 +110,5 @@ def test_a_lookup_in_flight_does_not_refill_a_cleared_cache(table_pool, table, m
         return columns
 
     monkeypatch.setattr(cache, "describe_table", describe_while_another_thread_clears)
-    schema.table(table_pool.client.caller, table)
+    schema.table(table_pool.client.executor, table)
     assert schema.live(table) is None

@@ -164,7 +164,7 @@ def test_expired_rows_are_reported_and_live_ones_stored(place):
     now = int(time.time() * 1000)
     times = np.concatenate([np.arange(20_000), now + np.arange(50)])
     client = place.pool.client
-    refusals = client.inserter_on(client.caller).write(
+    refusals = client.inserter_on(client.executor).write(
         [client.to_batch(Tablet(place.target, times, {"v": times}))]
     )
     assert sorted(row for refusal in refusals for row in refusal.rows) == list(range(20_000))

@@ -39,7 +39,9 @@ class Mode(str, enum.Enum):  # noqa: UP042 (the kind of enum whose text is not i
 
 
 def bound(sql, *params, table_model=False, zone="UTC"):
-    return " ".join(bind(sql, params, table_model=table_model, clock=TimeConverter("ms", zone)).split())
+    return " ".join(
+        bind(sql, params, table_model=table_model, time_converter=TimeConverter("ms", zone)).split()
+    )
 
 
 def test_text_stays_text(any_place):

@@ -205,11 +205,13 @@ def write_one(pool, time=1, device="root.mock.d"):
 
 def cut(link, pool):
     """Has a proxy or a mock hang up on every client, and waits until that has reached the pool's sockets."""
-    caller = pool.client.caller
+    executor = pool.client.executor
 
     def connections():
-        caller.look_for_losses()
-        return {each for node in caller.cluster.nodes.values() for run in node.runs for each in run.connections}
+        executor.look_for_losses()
+        return {
+            each for node in executor.cluster.nodes.values() for run in node.runs for each in run.connections
+        }
 
     before = connections()
     link.cut()

@@ -36,7 +36,7 @@ def databases(iotdb_server):
 
     def new():
         pools.append(SessionPool(iotdb_server.url, database=fresh_name("db"), pool_size=1))
-        pools[-1].name = pools[-1].client.caller.database
+        pools[-1].name = pools[-1].client.executor.database
         return pools[-1]
 
     yield new

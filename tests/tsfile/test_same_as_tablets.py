@@ -137,7 +137,7 @@ def test_a_later_insert_wins_although_late_rows_were_in_memory(place, when, monk
     place.pool.write_frame(readings(1, start=START + 10**6), place.target, durable=True)
     if when == "before":
         insert_late()
-    monkeypatch.setattr("iotpool.load.load.WINDOW_BYTES", 1)
+    monkeypatch.setattr("iotpool.load.engine.WINDOW_BYTES", 1)
     monkeypatch.setattr("iotpool.frame.write.STREAM_BYTES", 1)
     frames = [readings(1, start=START + offset) for offset in (5, 7, 9)]
     place.pool.write_frame(frames, place.target, method="tsfile", progress=insert_late)
@@ -288,7 +288,7 @@ def test_nanoseconds_the_compact_protocol_and_a_small_frame_limit(odd_place):
 
 
 def test_a_time_partition_is_a_week_in_any_precision(odd_place):
-    assert ServerConfig(odd_place.pool.client.caller).partitions.interval == WEEK * 10**6
+    assert ServerConfig(odd_place.pool.client.executor).partitions.interval == WEEK * 10**6
 
 
 def test_times_before_1970(place):

@@ -150,7 +150,7 @@ class AsyncSessionPool(_Calls[SessionPool]):
         return pool
 
     def _fit_limiter(self, pool: SessionPool) -> None:
-        self._limiter.timeout = pool.client.caller.pool.wait_timeout
+        self._limiter.timeout = pool.client.executor.pool.wait_timeout
         self._limiter.grow_to(pool.stats().max_size + _SPARE_THREADS)
 
     def __repr__(self) -> str:

@@ -115,8 +115,10 @@ def command(
                 raise
             report = ImportReport(durable=True)
         else:
-            if precision not in (None, client.clock.precision):
-                output.say(f"-tp {precision} is not the server's {client.clock.precision}, which is used.")
+            if precision not in (None, client.time_converter.precision):
+                output.say(
+                    f"-tp {precision} is not the server's {client.time_converter.precision}, which is used."
+                )
             report = job.run(client, server_name=str(server.local.resolve()) if server.local else None)
         try:
             stack.close()

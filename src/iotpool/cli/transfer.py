@@ -68,7 +68,7 @@ def export(
     """Save data and schema as a folder of Parquet files, which iotpool import restores."""
     with _Terminal() as terminal, _open_source(server, source) as (pool, name):
         times = _time_range(pool, start, end, server.zone)
-        summary = exports.export(pool.client.caller, name, output, times, terminal, resume=resume)
+        summary = exports.export(pool.client.executor, name, output, times, terminal, resume=resume)
         terminal.finish("Exported", summary, f" to {output}")
 
 
@@ -104,7 +104,7 @@ def copy(
     ca_file = server.ca_file if from_url.lower().startswith("iotdbs:") else None
     origin = Server(url=from_url, database=from_database, ca_file=ca_file)
     with _Terminal() as terminal, _open_source(origin, source) as (from_pool, name):
-        reader, times = from_pool.client.caller, _time_range(from_pool, start, end, server.zone)
+        reader, times = from_pool.client.executor, _time_range(from_pool, start, end, server.zone)
         with _connect(server, server.chosen_database or reader.database) as pool:
             chosen = store.Options(server=_local_name(server), **options)
             terminal.finish("Copied", store.copy(pool.client, reader, name, times, chosen, terminal))
@@ -155,7 +155,7 @@ def _open_source(server: Server, source: str) -> Iterator[tuple["SessionPool", s
     if database is None:
         database, _, name = name.partition(".")
     with _connect(server, database) as pool:
-        if name.partition(".")[0] == database and not list_tables(pool.client.caller, name).tables:
+        if name.partition(".")[0] == database and not list_tables(pool.client.executor, name).tables:
             name = name.partition(".")[2]  # The database was named twice.
         yield pool, None if name in ("", "*") else name
 
@@ -173,11 +173,11 @@ def _local_name(server: Server) -> str | None:
 
 
 def _time_range(pool: "SessionPool", start: str | None, end: str | None, zone: str | None) -> TimeRange:
-    clock = TimeConverter(pool.client.clock.precision, zone)
+    time_converter = TimeConverter(pool.client.time_converter.precision, zone)
 
     def tick(option: str, text: str) -> int:
         try:
-            return clock.tick(int(text) if text.removeprefix("-").isdecimal() else text)
+            return time_converter.tick(int(text) if text.removeprefix("-").isdecimal() else text)
         except DataError as error:
             raise click.UsageError(
                 f"{option} {text!r} is not a time here; write it like 2024-05-01T08:00:00Z, with its offset"

@@ -158,7 +158,7 @@ class Executor:
         return self._repeat(partial(self._insert, request, label), retry, elsewhere)
 
     def pin(self, *, deadline: float | None = None) -> "PinnedExecutor":
-        """Borrows one session until the returned caller is closed."""
+        """Borrows one session until the returned executor is closed."""
         lease = self._borrow(self._retry(False, deadline).seconds_left, None)
         return PinnedExecutor(self, _Hold(lease, self._home), owns_hold=True)
 
@@ -183,7 +183,7 @@ class Executor:
         self.pool.close()
 
     def retry(self) -> Retry:
-        """The clock of a call that borrows no session."""
+        """The retries and deadline of a call that borrows no session."""
         return self._retry(True, None)
 
     def _retry(self, resend: bool, deadline: float | None) -> Retry:

@@ -57,41 +57,41 @@ class Link:
         if size >= _WORTH_MEASURING and size >= SLOW * seconds:
             self._rate, self._expires = math.inf, monotonic() + _LIFETIME
 
-    def request_bytes(self, caller: "Executor", batches: Sequence[Batch]) -> int:
+    def request_bytes(self, executor: "Executor", batches: Sequence[Batch]) -> int:
         """The size to cut requests to: smaller on a slow link, against timeouts, and larger on a long one."""
-        if self._is_slow(caller, sum([8 * batch.rows * len(batch.names) for batch in batches])):
+        if self._is_slow(executor, sum([8 * batch.rows * len(batch.names) for batch in batches])):
             return int(min(max(self._rate * _SECONDS_A_REQUEST, _WORTH_MEASURING), REQUEST_BYTES))
         return 2 * REQUEST_BYTES if self.round_trip > _FAR else REQUEST_BYTES
 
-    def shrink(self, caller: "Executor", request: bytes) -> bytes:
+    def shrink(self, executor: "Executor", request: bytes) -> bytes:
         """The request in the form that will arrive soonest."""
         size = len(request)
-        if size >= _WORTH_COMPRESSING and compression.can_compress(request) and self._is_slow(caller, size):
+        if size >= _WORTH_COMPRESSING and compression.can_compress(request) and self._is_slow(executor, size):
             return compression.compress(request)
         return request
 
-    def regroup(self, caller: "Executor", groups: Iterable[Group]) -> Iterator[Group]:
+    def regroup(self, executor: "Executor", groups: Iterable[Group]) -> Iterator[Group]:
         """Gives each tree device a request, which can be compressed, where that is worth the round trips."""
         for group in groups:
-            if _count_tablets(group) > 1 and self.compresses(caller, group):
+            if _count_tablets(group) > 1 and self.compresses(executor, group):
                 yield from ([batch.replace(runs=run)] for batch in group for run in batch.runs)
             else:
                 yield group
 
-    def compresses(self, caller: "Executor", batches: Sequence[Batch]) -> bool:
+    def compresses(self, executor: "Executor", batches: Sequence[Batch]) -> bool:
         """Whether these would travel as compressed tablets."""
         size, tablets = sum([batch.rows * row_bytes(batch) for batch in batches]), _count_tablets(batches)
         return (
             size >= tablets * _WORTH_A_REQUEST
-            and self._is_slow(caller, size)
+            and self._is_slow(executor, size)
             and (tablets == 1 or size >= tablets * _ROUND_TRIPS_A_REQUEST * self._rate * self.round_trip)
         )
 
-    def _is_slow(self, caller: "Executor", size: int) -> bool:
+    def _is_slow(self, executor: "Executor", size: int) -> bool:
         is_due = size >= _WORTH_MEASURING and monotonic() > self._expires
-        if is_due and caller.server.has(versions.COMPRESSED_TABLETS):
+        if is_due and executor.server.has(versions.COMPRESSED_TABLETS):
             with suppress(OutcomeUnknown, ServerError):  # The insert will meet the same error.
-                caller.call(self._probe_once, resend=False)
+                executor.call(self._probe_once, resend=False)
         return self._rate < SLOW
 
     def _probe_once(self, connection: Connection) -> None:

@@ -20,14 +20,14 @@ FEWEST_CELLS_TO_SPLIT = 10_000
 class Router:
     """Sends inserts, and learns each device's leader from the advice in the replies."""
 
-    def __init__(self, caller: Executor) -> None:
-        self._caller = caller
-        self._cluster = caller.cluster
-        self._leaders = caller.cluster.leaders
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._cluster = executor.cluster
+        self._leaders = executor.cluster.leaders
 
     def requests(self, batches: Iterable[Batch], size: int) -> Iterator[Group]:
         """Groups as `pack` makes them, each for one node. Every device's rows stay in order."""
-        limit, nodes = self._caller.server.frame_limit, self._caller.reachable_nodes()
+        limit, nodes = self._executor.server.frame_limit, self._executor.reachable_nodes()
         if len(nodes) < 2:
             yield from pack(batches, limit, size)
             return
@@ -41,7 +41,7 @@ class Router:
         first_key = devices.keys[group[0].runs[0, 0]]
         leader = self._leaders.get(_key(devices.table, first_key))
         start = monotonic()
-        status = self._caller.send(request, label=devices.table or first_key, node=leader)
+        status = self._executor.send(request, label=devices.table or first_key, node=leader)
         self._cluster.link.record(len(request), monotonic() - start)
         if status.ok and (status.has_advice or len(self._cluster.nodes) > 1):
             self._learn_group(group, status)
@@ -51,7 +51,7 @@ class Router:
         self, target: str, record: RowRecord, request: bytes, *, wait: bool = True
     ) -> Status | None:
         """Sends a lone record's request. Without `wait`, None if no session is free."""
-        send = self._caller.send if wait else self._caller.try_send
+        send = self._executor.send if wait else self._executor.try_send
         if len(self._cluster.nodes) == 1:
             status = send(request, label=target)
             if status is not None and status.has_advice:

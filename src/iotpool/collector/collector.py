@@ -220,7 +220,7 @@ class Collector:
     def _write_rows(self, rows: deque[Row]) -> bool:
         """False if the writer became full."""
         writer, reject = self._writer, self._new_rejects.append
-        counts_nanoseconds = self._client.caller.settings.time_unit == "ns"
+        counts_nanoseconds = self._client.executor.settings.time_unit == "ns"
         try:
             while rows:
                 self._row_count += write_row(writer, rows[0], reject, counts_nanoseconds)
@@ -246,7 +246,7 @@ class Collector:
         deadline, stored = monotonic() + _DRAIN_SECONDS, -1
         while monotonic() < deadline:
             stats = self._writer.stats()
-            if stats.stored == stored or stats.last_error or self._client.caller.is_cut_off:
+            if stats.stored == stored or stats.last_error or self._client.executor.is_cut_off:
                 break
             stored = stats.stored
             with suppress(WriteError):
@@ -266,7 +266,7 @@ class Collector:
         if not error.rows:
             log.error("%s", error)
             return
-        tick = 10**9 // PER_SECOND[self._client.clock.precision]
+        tick = 10**9 // PER_SECOND[self._client.time_converter.precision]
         rejects = []
         for row in error.rows:
             topic = self._devices.topic_of(row.target, row.tags, next(iter(row.columns), ""))

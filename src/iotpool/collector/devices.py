@@ -95,7 +95,7 @@ class Devices:
 
     def arrival_time(self, device: Device, fields: Collection[str]) -> int:
         """Now in nanoseconds, or the next tick of the server at which these fields have no value yet."""
-        server = self._client and self._client.caller.known_server
+        server = self._client and self._client.executor.known_server
         tick = 10**9 // PER_SECOND[server.precision if server else "ms"]
         time = max(time_ns(), self._first_arrival + tick) // tick * tick
         if time > device.arrival:
@@ -120,9 +120,9 @@ class Devices:
         def ask() -> None:
             try:
                 if self.table:
-                    series = client.schema.table(client.caller, table_name(device.target))
+                    series = client.schema.table(client.executor, table_name(device.target))
                 else:
-                    (series,) = client.schema.devices(client.caller, [device.target], [column])
+                    (series,) = client.schema.devices(client.executor, [device.target], [column])
                 answer.set_result(series.types.get(column))
             except Error as error:
                 answer.set_exception(TimeoutError(error))

@@ -38,7 +38,7 @@ class SharedPool:
         self._token = uuid.uuid4().hex
         self._lends_own = isinstance(pool, SessionPool)
         if isinstance(pool, SessionPool):
-            settings = pool.client.caller.settings
+            settings = pool.client.executor.settings
             self._open: Callable[[], SessionPool] = partial(_open, self._token, _options(settings))
             _handovers[self._token] = _hand_over(_Password(self._token, settings.password))
             _pools[self._token] = pool

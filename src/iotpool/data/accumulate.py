@@ -34,7 +34,7 @@ class RowAccumulator(Accumulator):
     def follow(self, precision: str | None, zone_id: str | None, time_unit: str | None) -> None:
         """Count in the server's precision. While that is unknown, rows keep all that `retime` needs."""
         if self._followed != (precision, zone_id, time_unit):
-            self.set_clock(TimeConverter(precision or "ns", zone_id, time_unit), precision is None)
+            self.set_time_converter(TimeConverter(precision or "ns", zone_id, time_unit), precision is None)
             self._followed = precision, zone_id, time_unit
 
     def add_records(self, pairs: Iterable[tuple[str, RowRecord]]) -> None:

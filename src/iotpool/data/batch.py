@@ -23,22 +23,29 @@ _Label = Column | str | None
 
 
 def to_batch(
-    tablet: Tablet, clock: TimeConverter, tag_order: TagOrder, *, table: bool, time_name: str = "time"
+    tablet: Tablet,
+    time_converter: TimeConverter,
+    tag_order: TagOrder,
+    *,
+    table: bool,
+    time_name: str = "time",
 ) -> Batch:
     """The batch of a tablet, whose columns, tags and attributes may also be ready `Column` objects."""
-    times = to_ticks(tablet.times, clock, time_name)
+    times = to_ticks(tablet.times, time_converter, time_name)
     # Copies, or a change between the reading of names and of values would mix them up.
     given_columns = dict(tablet.columns.items())
     given_tags, given_attributes = dict(tablet.tags or {}), dict(tablet.attributes or {})
     labelled = (*given_tags, *given_attributes) if table else ()
     names = column_names((*given_columns, *labelled), table=table)
-    columns = [_field(values, clock, name, len(times)) for name, values in given_columns.items()]
-    tags = {name: _label(values, clock, name, len(times)) for name, values in given_tags.items()}
+    columns = [_field(values, time_converter, name, len(times)) for name, values in given_columns.items()]
+    tags = {name: _label(values, time_converter, name, len(times)) for name, values in given_tags.items()}
     if table:
         keys, numbers = _find_devices(tags, lambda key: key)
         tag_names = names[len(columns) : len(columns) + len(tags)]
         attributes = {
-            stored: _last_of_each_device(_label(values, clock, name, len(times)), name, numbers, len(keys))
+            stored: _last_of_each_device(
+                _label(values, time_converter, name, len(times)), name, numbers, len(keys)
+            )
             for stored, (name, values) in zip(
                 names[len(columns) + len(tags) :], given_attributes.items(), strict=True
             )
@@ -54,24 +61,24 @@ def to_batch(
     return Batch(devices, times, names[: len(columns)], columns, numbers, types=types, aligned=tablet.aligned)
 
 
-def _field(values: Any, clock: TimeConverter, name: str, rows: int) -> Column:
-    column = values if type(values) is Column else to_column(values, clock, name)
+def _field(values: Any, time_converter: TimeConverter, name: str, rows: int) -> Column:
+    column = values if type(values) is Column else to_column(values, time_converter, name)
     if column.length != rows:
         raise DataError(f"it has {len(column)} values for {rows} times", column=name)
     return column
 
 
-def _label(values: Any, clock: TimeConverter, name: str, rows: int) -> _Label:
-    return to_label(values, clock, name, rows) if is_column(values) else label_text(values, name)
+def _label(values: Any, time_converter: TimeConverter, name: str, rows: int) -> _Label:
+    return to_label(values, time_converter, name, rows) if is_column(values) else label_text(values, name)
 
 
-def to_label(values: Any, clock: TimeConverter, name: str, rows: int) -> Column:
+def to_label(values: Any, time_converter: TimeConverter, name: str, rows: int) -> Column:
     """A column whose cells `text_at` reads as names."""
     if getattr(getattr(values, "type", None), "extension_name", None) == "arrow.uuid":
         values = values.to_pylist()
     if isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.object_:
         values = [value if type(value) is str else label_text(value, name) for value in values]
-    column = _field(values, clock, name, rows)
+    column = _field(values, time_converter, name, rows)
     if column.type == DataType.TIMESTAMP:
         raise DataError("a tag or attribute must be text, not a datetime", column=name)
     return column

@@ -23,7 +23,7 @@ NATIVE_TYPES: dict[np.dtype[Any], DataType] = {
 _FIRST_DATE, _LAST_DATE = np.datetime64("1000-01-01"), np.datetime64("9999-12-31")
 
 
-def to_column(values: Any, clock: TimeConverter, name: str) -> Column:
+def to_column(values: Any, time_converter: TimeConverter, name: str) -> Column:
     """A column in the data's own type."""
     if type(values) is Column:
         return values
@@ -34,18 +34,22 @@ def to_column(values: Any, clock: TimeConverter, name: str) -> Column:
     ):
         return Column(kind, values)  # the usual case, which counts in wide and in small tablets
     try:
-        column = _read(values, clock, dates_as_times=False)
-        return column if isinstance(column, Column) else column_of(column, clock)
+        column = _read(values, time_converter, dates_as_times=False)
+        return column if isinstance(column, Column) else column_of(column, time_converter)
     except DataError as error:
         error.column = name
         raise
 
 
-def to_ticks(times: Any, clock: TimeConverter, name: str = "time") -> NDArray[np.int64]:
+def to_ticks(times: Any, time_converter: TimeConverter, name: str = "time") -> NDArray[np.int64]:
     """The times of rows, in the server's precision."""
     try:
-        column = _read(times, clock, dates_as_times=True)
-        return clock.row_times(column) if isinstance(column, Column) else ticks_of(column, clock)
+        column = _read(times, time_converter, dates_as_times=True)
+        return (
+            time_converter.row_times(column)
+            if isinstance(column, Column)
+            else ticks_of(column, time_converter)
+        )
     except DataError as error:
         error.column = name
         raise
@@ -58,14 +62,14 @@ def is_column(values: object) -> bool:
     return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
 
 
-def _read(values: Any, clock: TimeConverter, *, dates_as_times: bool) -> Any:
+def _read(values: Any, time_converter: TimeConverter, *, dates_as_times: bool) -> Any:
     """A `Column`, or else the Python objects, which times and fields read differently."""
     if type(values) is np.ndarray and values.ndim:
-        return read_numpy(values, clock, dates_as_times)
+        return read_numpy(values, time_converter, dates_as_times)
     if isinstance(values, (Column, list, tuple)):
         return values
     if type(values).__module__ == "pyarrow.lib" and hasattr(values, "null_count"):
-        return _arrow_reader()(values, clock, dates_as_times)
+        return _arrow_reader()(values, time_converter, dates_as_times)
     if not is_column(values):
         raise DataError(f"need a sequence with a value for each row, not {type(values).__name__}")
     if isinstance(values, range):
@@ -73,9 +77,9 @@ def _read(values: Any, clock: TimeConverter, *, dates_as_times: bool) -> Any:
     elif hasattr(values, "to_numpy") and isinstance(getattr(values, "dtype", None), np.dtype):
         values = values.to_numpy()
     if isinstance(values, np.ndarray):
-        return read_numpy(values, clock, dates_as_times)
+        return read_numpy(values, time_converter, dates_as_times)
     if any(hasattr(values, way) for way in ("__arrow_c_array__", "__arrow_c_stream__", "to_numpy")):
-        return _arrow_reader()(values, clock, dates_as_times)
+        return _arrow_reader()(values, time_converter, dates_as_times)
     return values
 
 
@@ -86,7 +90,7 @@ def _arrow_reader() -> Callable[[Any, TimeConverter, bool], Any]:
     return read_arrow
 
 
-def read_numpy(array: NDArray[Any], clock: TimeConverter, dates_as_times: bool) -> Any:
+def read_numpy(array: NDArray[Any], time_converter: TimeConverter, dates_as_times: bool) -> Any:
     """A `Column`, or Python objects where the array holds those."""
     if array.ndim != 1:
         raise DataError(f"need an array of one dimension, not {array.ndim}")
@@ -97,7 +101,7 @@ def read_numpy(array: NDArray[Any], clock: TimeConverter, dates_as_times: bool) 
         return Column(NATIVE_TYPES[array.dtype], array, _validity(missing))
     kind = array.dtype.kind
     if kind == "M":
-        return _read_datetimes(array, missing, clock, dates_as_times)
+        return _read_datetimes(array, missing, time_converter, dates_as_times)
     if kind in "iu" or (kind == "f" and array.itemsize <= 8):
         if kind == "u" and array.itemsize == 8:
             _refuse(array >= 2**63, missing, "the integer does not fit in INT64; convert it to float or str")
@@ -113,13 +117,16 @@ def read_numpy(array: NDArray[Any], clock: TimeConverter, dates_as_times: bool) 
 
 
 def _read_datetimes(
-    array: NDArray[Any], missing: NDArray[np.bool_] | None, clock: TimeConverter, dates_as_times: bool
+    array: NDArray[Any],
+    missing: NDArray[np.bool_] | None,
+    time_converter: TimeConverter,
+    dates_as_times: bool,
 ) -> Column:
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     missing = np.isnat(array) if missing is None else missing | np.isnat(array)
     if dates_as_times or np.datetime_data(array.dtype) != ("D", 1):
         counts, unit = epoch_counts(array)
-        return clock.instants(Column(DataType.INT64, counts, _validity(missing)), unit, True)
+        return time_converter.instants(Column(DataType.INT64, counts, _validity(missing)), unit, True)
     _refuse(
         (array < _FIRST_DATE) | (array > _LAST_DATE), missing, "a DATE must lie in the years 1000 to 9999"
     )

@@ -48,7 +48,7 @@ class Conflict(NamedTuple):
     twin_origin: Origin
     twin_row: int
 
-    def describe(self, clock: TimeConverter) -> str:
+    def describe(self, time_converter: TimeConverter) -> str:
         """The series, the time, both values and both places of the first cell."""
         batch, row = self.batch, int(self.rows[0])
         series = series_text(batch.devices, batch.devices.keys[device_numbers(batch)[row]], self.name)
@@ -58,10 +58,10 @@ class Conflict(NamedTuple):
             if value is None:
                 return "one that this user may not read back"
             is_time = column.type == DataType.TIMESTAMP and isinstance(value, int)
-            return time_text(value, clock) if is_time else f"{value!r:.60}"
+            return time_text(value, time_converter) if is_time else f"{value!r:.60}"
 
         return (
-            f"{series} has two values for {time_text(int(batch.times[row]), clock)}:"
+            f"{series} has two values for {time_text(int(batch.times[row]), time_converter)}:"
             f" {shown(self.twin_value)} ({self.twin_origin.place(self.name, self.twin_row)})"
             f" and {shown(column.value(row))} ({Origin.of(batch).place(self.name, row)})"
         )
@@ -376,12 +376,14 @@ def series_text(devices: Devices, key: Any, name: str) -> str:
     return f"{devices.table}.{name}" + (f" of {', '.join(tags)}" if tags else "")
 
 
-def time_text(tick: int, clock: TimeConverter) -> str:
+def time_text(tick: int, time_converter: TimeConverter) -> str:
     """ISO 8601 in the pool's zone, or the bare number if no calendar reaches it."""
-    seconds, fraction = divmod(tick, clock.per_second)
+    seconds, fraction = divmod(tick, time_converter.per_second)
     try:
         moment = datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)
-        text = moment.astimezone(clock.zone).isoformat()
+        text = moment.astimezone(time_converter.zone).isoformat()
     except OverflowError:
         return str(tick)
-    return f"{text[:19]}.{fraction:0{len(str(clock.per_second)) - 1}}{text[19:]}" if fraction else text
+    return (
+        f"{text[:19]}.{fraction:0{len(str(time_converter.per_second)) - 1}}{text[19:]}" if fraction else text
+    )

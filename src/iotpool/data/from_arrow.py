@@ -28,7 +28,7 @@ _BYTES: dict[Any, tuple[DataType, type]] = {
 _EXACT_POWERS, _SURE_DIGITS = 22, 10**15
 
 
-def read_arrow(values: Any, clock: TimeConverter, dates_as_times: bool) -> Any:
+def read_arrow(values: Any, time_converter: TimeConverter, dates_as_times: bool) -> Any:
     """A `Column`, or else Python objects. Buffers are read directly: ``to_numpy`` would load pandas."""
     array = _one_array(values)
     kind = array.type
@@ -36,12 +36,12 @@ def read_arrow(values: Any, clock: TimeConverter, dates_as_times: bool) -> Any:
         numbers = _items(array, _NUMBERS[kind.id])
         if numbers.dtype in NATIVE_TYPES:
             return Column(NATIVE_TYPES[numbers.dtype], numbers, *_validity(array))
-        return read_numpy(_masked(numbers, array), clock, dates_as_times)
+        return read_numpy(_masked(numbers, array), time_converter, dates_as_times)
     if kind in _BYTES:
         return _bytes_column(array, array, None)
     if pa.types.is_timestamp(kind):
         counts = Column(DataType.INT64, _items(array, np.int64), *_validity(array))
-        return clock.instants(counts, kind.unit, kind.tz is None)
+        return time_converter.instants(counts, kind.unit, kind.tz is None)
     if pa.types.is_boolean(kind):
         return Column(DataType.BOOLEAN, _bits(array, 1), *_validity(array))
     if pa.types.is_null(kind):
@@ -49,7 +49,7 @@ def read_arrow(values: Any, clock: TimeConverter, dates_as_times: bool) -> Any:
     if kind in _DATES:
         storage, per_day = _DATES[kind]
         days = (_items(array, storage) // per_day).astype("M8[D]")
-        return read_numpy(_masked(days, array), clock, dates_as_times)
+        return read_numpy(_masked(days, array), time_converter, dates_as_times)
     if pa.types.is_decimal(kind):
         return _decimals(array)
     if pa.types.is_dictionary(kind):
@@ -57,7 +57,7 @@ def read_arrow(values: Any, clock: TimeConverter, dates_as_times: bool) -> Any:
         if entries.type in _BYTES and not entries.null_count:
             indices = _items(array, _NUMBERS[kind.index_type.id]).astype(np.int32, copy=False)
             return _bytes_column(array, entries, indices)
-        return read_arrow(entries.take(array.indices), clock, dates_as_times)
+        return read_arrow(entries.take(array.indices), time_converter, dates_as_times)
     timed = pa.types.is_duration(kind) or pa.types.is_time(kind)
     remedy = "a number of seconds" if timed else "numbers, text or bytes, a column for each part"
     raise DataError(f"IoTDB has no type for {kind}; convert it to {remedy}")

@@ -29,7 +29,7 @@ def pivot(
     *,
     types: Mapping[str, int] | None = None,
     label: str = "value",
-    clock: TimeConverter | None = None,
+    time_converter: TimeConverter | None = None,
 ) -> list[Batch]:
     """Batches with a column for each name. A reading that repeats another gets a row of its own.
 
@@ -57,7 +57,7 @@ def pivot(
             )
             picks = np.full(len(shared), -1, np.int32)
             scatter(picks, rows, readings[name])
-            columns[stored[name]] = _take(values, picks, label, clock)
+            columns[stored[name]] = _take(values, picks, label, time_converter)
             origins[stored[name]] = origin.rows_of(label, picks)
         batches.append(
             Batch(
@@ -108,12 +108,14 @@ def _separate_repeats(moments_of: dict[int, Rows], count: int) -> Rows | None:
     return copies
 
 
-def _take(values: Column | NDArray[Any], rows: Rows, label: str, clock: TimeConverter | None) -> Column:
+def _take(
+    values: Column | NDArray[Any], rows: Rows, label: str, time_converter: TimeConverter | None
+) -> Column:
     if isinstance(values, Column):
         return take(values, rows)
-    assert clock is not None
+    assert time_converter is not None
     try:
-        return to_column(np.where(rows < 0, np.array(None), values[rows]), clock, label)
+        return to_column(np.where(rows < 0, np.array(None), values[rows]), time_converter, label)
     except DataError as error:
         error.row = None if error.row is None else int(rows[error.row])
         raise

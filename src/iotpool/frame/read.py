@@ -46,18 +46,19 @@ def read_frame(
         raise TypeError(
             f"where must map a tag to a value or a list, as in {{'site': 'north'}}, not {where!r}"
         )
-    clock = client.clock
+    time_converter = client.time_converter
     times = TimeRange(
-        None if start is None else clock.tick(start), None if end is None else clock.tick(end) - 1
+        None if start is None else time_converter.tick(start),
+        None if end is None else time_converter.tick(end) - 1,
     )
     wanted = None if fields is None else _names(fields, "fields")
     values = {tag: _tag_values(tag, given) for tag, given in (where or {}).items()}
 
     if client.table_model:
-        parts = [_read_table(client.caller, target, _names(tags, "tags"), wanted, values, times)]
+        parts = [_read_table(client.executor, target, _names(tags, "tags"), wanted, values, times)]
         names = parts[0].column_names
     else:
-        names, parts = _read_tree(client.caller, target, _names(tags, "tags"), wanted, values, times)
+        names, parts = _read_tree(client.executor, target, _names(tags, "tags"), wanted, values, times)
     table = _concatenate(parts, names)
     if into == "arrow":
         return table
@@ -115,9 +116,9 @@ def _read_tree(
     for name in tags:
         if names.count(name) > 1:
             raise DataError("tags= gives a name that another column has; choose another", column=name)
-    roles, clock = dict.fromkeys(tags, "tag"), clock_of(executor)
+    roles, time_converter = dict.fromkeys(tags, "tag"), clock_of(executor)
     leading = arrow_schema(
-        [("time", DataType.TIMESTAMP), *((tag, DataType.STRING) for tag in tags)], roles, clock
+        [("time", DataType.TIMESTAMP), *((tag, DataType.STRING) for tag in tags)], roles, time_converter
     )
 
     def read(dataset: TreeDataset, part: Sequence[Device]) -> Iterator[Any]:
@@ -130,7 +131,7 @@ def _read_tree(
     reads = [partial(read, each, part) for each in datasets for part in each.parts(each.devices, threads)]
     # A table without rows gives its type to a field that none of the chosen devices has.
     unread = [item for item in types.items() if not any(item[0] in each.fields for each in datasets)]
-    empty = pa.schema([*leading, *arrow_schema(unread, {}, clock)]).empty_table()
+    empty = pa.schema([*leading, *arrow_schema(unread, {}, time_converter)]).empty_table()
     return names, [empty, *itertools.chain.from_iterable(_run_all(reads, threads))]
 
 

@@ -43,7 +43,7 @@ class Converter:
 
     def __init__(self, client: Client, layout: Layout) -> None:
         self._client, self.layout = client, layout
-        self._clock = client.clock.with_unit(layout.time_unit)
+        self._time_converter = client.time_converter.with_unit(layout.time_unit)
         self._table_model = client.table_model
         self._spellings: dict[str, str] = {}
         self.paths = PathRule()
@@ -84,7 +84,7 @@ class Converter:
         name = table_name(layout.target)
         entry = client.schema.live(name)
         roles = assign_roles(
-            frame, layout, entry.series if entry else client.schema.table(client.caller, name)
+            frame, layout, entry.series if entry else client.schema.table(client.executor, name)
         )
         for device in roles.dropped_devices:
             self.paths.admit(name, device)
@@ -125,7 +125,9 @@ class Converter:
             aligned=self.layout.aligned,
         )
         order = self._client.tag_order
-        return to_batch(tablet, self._clock, order, table=self._table_model, time_name=roles.time_name)
+        return to_batch(
+            tablet, self._time_converter, order, table=self._table_model, time_name=roles.time_name
+        )
 
     def _by_path(
         self, ticks: NDArray[np.int64], fields: dict[str, Column], types: Types, source: Source | None
@@ -148,7 +150,9 @@ class Converter:
 
     def _pivot(self, frame: Frame, roles: Roles, types: Types, source: Source | None) -> list[Batch]:
         (name_label, name_column), (value_label, value_column) = roles.fields.items()
-        given = to_label(self._values(frame, name_column, name_label), self._clock, name_label, frame.rows)
+        given = to_label(
+            self._values(frame, name_column, name_label), self._time_converter, name_label, frame.rows
+        )
         names, numbers = _number_texts(given, name_label, str)
         if self._has_paths(roles, names):
             series = [self.paths.series(name, self.layout.target) for name in names]
@@ -162,7 +166,7 @@ class Converter:
                 column_names((first, name), table=True)
         values = self._values(frame, value_column, value_label)
         if getattr(values, "dtype", None) != np.object_:  # Objects may have another type for each name.
-            values = to_column(values, self._clock, value_label)
+            values = to_column(values, self._time_converter, value_label)
         batch = batch.replace(source=Origin(source))
         batches = []
         for fields, field_numbers in _layers(series, self._declared(names, series, types, value_label)):
@@ -174,7 +178,7 @@ class Converter:
                 values,
                 types=declared,
                 label=value_label,
-                clock=self._clock,
+                time_converter=self._time_converter,
             )
         return batches
 
@@ -214,7 +218,9 @@ class Converter:
         refuse_attributes(roles.attributes)
         for name in roles.tags:
             raise DataError("full paths name their own devices, so they take no tags", column=name)
-        return to_ticks(self._values(frame, roles.time, roles.time_name), self._clock, roles.time_name)
+        return to_ticks(
+            self._values(frame, roles.time, roles.time_name), self._time_converter, roles.time_name
+        )
 
     def _values(self, frame: Frame, number: int, name: str) -> Any:
         try:
@@ -224,13 +230,13 @@ class Converter:
             counts, unit = epoch_counts(values.values)
             missing = np.isnat(values.values)
             validity = np.packbits(~missing, bitorder="little") if missing.any() else None
-            return self._clock.instants(Column(DataType.INT64, counts, validity), unit, False)
+            return self._time_converter.instants(Column(DataType.INT64, counts, validity), unit, False)
         except DataError as error:
             error.column = name
             raise
 
     def _field(self, frame: Frame, number: int, name: str) -> Column:
-        column = to_column(self._values(frame, number, name), self._clock, name)
+        column = to_column(self._values(frame, number, name), self._time_converter, name)
         # The dtype of an empty column is only the guess of whatever made the frame.
         return Column.nulls(column.length) if column.null_count == column.length else column
 

@@ -63,7 +63,7 @@ def write_frame(
         and (report := _insert(client, converter, whole, method))
     ):
         return report
-    advice = _ADVICE.format(precision=client.clock.precision)
+    advice = _ADVICE.format(precision=client.time_converter.precision)
     new_load = partial(Load, client, duplicates=duplicates, advice=advice)
     load: Load
     with ExitStack() as stack:

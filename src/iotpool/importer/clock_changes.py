@@ -37,8 +37,8 @@ class RepeatedHours:
     A device's rows settle it if they pass through the hour once, go back, and pass through it again.
     """
 
-    def __init__(self, clock: TimeConverter) -> None:
-        self._zone = clock.zone if clock.zone_id else None
+    def __init__(self, time_converter: TimeConverter) -> None:
+        self._zone = time_converter.zone if time_converter.zone_id else None
         self._is_needed = self._zone is None or isinstance(self._zone, ZoneInfo)
         # The order of day and month is not known yet, so rows are gathered for each that is possible.
         self._found: dict[Order, list[NDArray[np.void]]] = defaultdict(list)

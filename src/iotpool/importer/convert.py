@@ -274,7 +274,7 @@ class _Conversion:
 
     def _column(self, array: Array, rows: Rows) -> Column:
         """Makes a column for a batch, and counts its values."""
-        column, scan = to_column(array, self._file.time.clock, ""), self._scan
+        column, scan = to_column(array, self._file.time.time_converter, ""), self._scan
         if rows is self._all_rows and len(rows) == scan.size:
             self._result.filled += column.present() if column.null_count else 1
         else:
@@ -318,19 +318,19 @@ def _from_arrow(array: Array, time: TimePlan) -> Values:
         return Values(moments, present(array) & ~present(moments))
     if pa.types.is_uint64(kind) or pa.types.is_decimal(kind) or pa.types.is_temporal(kind):
         refused = np.zeros(len(array), np.bool_)
-        refused[list(_unfit_rows(array, 0, time.clock))] = True
+        refused[list(_unfit_rows(array, 0, time.time_converter))] = True
         if refused.any():
             return Values(without(array, refused), refused)
     return Values(array)
 
 
-def _unfit_rows(array: Array, first: int, clock: TimeConverter) -> Iterator[int]:
+def _unfit_rows(array: Array, first: int, time_converter: TimeConverter) -> Iterator[int]:
     try:
-        to_column(array, clock, "")
+        to_column(array, time_converter, "")
     except DataError:
         if half := len(array) // 2:
-            yield from _unfit_rows(array[:half], first, clock)
-            yield from _unfit_rows(array[half:], first + half, clock)
+            yield from _unfit_rows(array[:half], first, time_converter)
+            yield from _unfit_rows(array[half:], first + half, time_converter)
         else:
             yield first
 
@@ -343,12 +343,12 @@ def _dates(text: Array, time: TimePlan) -> Array:
 
 
 def _timestamps(cells: Array, time: TimePlan) -> Array:
-    (times, good), clock = TimeCells.scan(cells).in_order(time.order), time.clock
-    good &= times.forms >= int(Form.INTEGER if clock.time_unit else Form.DATE)
-    ticks, refusals = times.ticks(clock, good)
+    (times, good), time_converter = TimeCells.scan(cells).in_order(time.order), time.time_converter
+    good &= times.forms >= int(Form.INTEGER if time_converter.time_unit else Form.DATE)
+    ticks, refusals = times.ticks(time_converter, good)
     for rows, _ in refusals:
         good[rows] = False
-    if clock.time_unit is None:
+    if time_converter.time_unit is None:
         integers = times.forms == int(Form.INTEGER)
         ticks[integers], good = times.seconds[integers], good | integers
-    return to_arrow(ticks, good, pa.timestamp(clock.precision, "UTC"))
+    return to_arrow(ticks, good, pa.timestamp(time_converter.precision, "UTC"))

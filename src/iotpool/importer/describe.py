@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from iotpool.data.types import DataType
+from iotpool.errors import counted
 from iotpool.formats.times import TimeCells
 from iotpool.importer.column_types import NUMBER_TYPES
 from iotpool.importer.joining import parts_of
@@ -29,10 +30,6 @@ def describe(plan: Plan) -> list[str]:
         lines.append(f"... and {len(alike) - _MAX_LAYOUTS:,} more kinds of file")
     rowless = [survey for place, survey in enumerate(plan.surveys) if place not in plan.files]
     return lines + [f"{survey.source.input.name}: no rows" for survey in rowless[:_MAX_LAYOUTS]]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _describe_files(plan: Plan, files: list[FilePlan]) -> Iterator[str]:
@@ -82,16 +79,16 @@ def _skipped(files: list[FilePlan]) -> str:
 
 
 def _example(file: FilePlan) -> str:
-    example, clock = file.survey.times.first, file.time.clock
+    example, time_converter = file.survey.times.first, file.time.time_converter
     if example is None or file.survey.scanner is None:
         return ""
     ticks, refusals = file.time.ticks(TimeCells.scan(example.cell, file.survey.scanner.time_format))
     if refusals:
         return ""
     moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(
-        microseconds=int(ticks[0]) * 10**6 // clock.per_second
+        microseconds=int(ticks[0]) * 10**6 // time_converter.per_second
     )
-    return f" ({example.text} is {moment.astimezone(clock.zone).isoformat()})"
+    return f" ({example.text} is {moment.astimezone(time_converter.zone).isoformat()})"
 
 
 def _type_text(plan: Plan, file: FilePlan, heading: str, column: ColumnPlan) -> str:

@@ -80,7 +80,7 @@ class Import:
         self, client: Client, *, server_name: str | None = None, stop: threading.Event | None = None
     ) -> ImportReport:
         """``server_name`` stands for a server whose address changes from run to run."""
-        options, settings = self._options, client.caller.settings
+        options, settings = self._options, client.executor.settings
         addresses = server_name or ",".join(sorted(map(str, settings.addresses)))
         server = f"{addresses}/{settings.database or ''}"
         facts = _server_facts(client, options)
@@ -121,13 +121,15 @@ class Import:
 
     def check_alone(self, *, table: bool) -> ImportReport:
         """A dry run with no server, for one that counts milliseconds and is empty."""
-        clock = TimeConverter("ms", self._options.zone, self._options.time_unit)
-        return Run(self._files, self._options, self._observer).run(ServerFacts(clock, table), None)
+        time_converter = TimeConverter("ms", self._options.zone, self._options.time_unit)
+        return Run(self._files, self._options, self._observer).run(ServerFacts(time_converter, table), None)
 
 
 def _server_facts(client: Client, options: Options) -> ServerFacts:
-    own, schema, executor = client.clock, client.schema, client.caller
-    clock = TimeConverter(own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit)
+    own, schema, executor = client.time_converter, client.schema, client.executor
+    time_converter = TimeConverter(
+        own.precision, options.zone or own.zone_id, options.time_unit or own.time_unit
+    )
 
     def columns_of(name: str) -> TableColumns:
         table = schema.table(executor, name)
@@ -138,4 +140,4 @@ def _server_facts(client: Client, options: Options) -> ServerFacts:
             return [schema.table(executor, name).types for name in targets]
         return [series.types for series in schema.devices(executor, targets, names)]
 
-    return ServerFacts(clock, client.table_model, columns_of, types_in, client.tag_order)
+    return ServerFacts(time_converter, client.table_model, columns_of, types_in, client.tag_order)

@@ -142,7 +142,7 @@ class Plan:
         """A file that cannot settle something by itself follows the others that have its header."""
         orders = possible_orders(list(surveys.values()))
         for place, survey in surveys.items():
-            time = plan_time(survey, self._facts.clock, self.options, orders)
+            time = plan_time(survey, self._facts.time_converter, self.options, orders)
             self.files[place] = file = FilePlan(survey, survey.roles, time, set())
             self._add_columns(file)
             self._add_routes(file)
@@ -309,7 +309,7 @@ def _plan_column(file: FilePlan, heading: str, place: Field) -> ColumnPlan:
             raise DataError("the column has values but no name")
         name = column_name(place.name, table=file.roles.table)
         remedy = "leave it out with --exclude"
-        return ColumnPlan(place.target, name, _own_type(evidence.arrow_type, file.time.clock))
+        return ColumnPlan(place.target, name, _own_type(evidence.arrow_type, file.time.time_converter))
     except DataError as refused:
         reason = refused.args[0].partition("; rename")[0]
         filled = evidence.filled if evidence.arrow_type is None else survey.rows
@@ -347,12 +347,12 @@ def _check_without_rows(survey: Survey, options: Options, like_others: bool) -> 
         raise error("no table with a column of times was found in this text")
 
 
-def _own_type(arrow_type: Any, clock: TimeConverter) -> DataType | None:
+def _own_type(arrow_type: Any, time_converter: TimeConverter) -> DataType | None:
     if arrow_type is None:
         return None
     if pa.types.is_decimal(arrow_type):
         return DataType.DOUBLE if arrow_type.scale > 0 else DataType.INT64
-    code = to_column(pa.nulls(0, arrow_type), clock, "").type
+    code = to_column(pa.nulls(0, arrow_type), time_converter, "").type
     return None if code == UNTYPED else DataType(code)
 
 

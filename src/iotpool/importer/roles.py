@@ -46,7 +46,7 @@ class TableColumns(NamedTuple):
 class ServerFacts:
     """What reading needs to know of the server. The defaults describe an empty one."""
 
-    clock: TimeConverter
+    time_converter: TimeConverter
     table_model: bool = False
     table: Callable[[str], TableColumns] = lambda _: TableColumns()
     #: Given devices or tables, and names of fields: the types of the series that exist in each.

@@ -20,7 +20,7 @@ from iotpool.importer.rejects import Rejects
 from iotpool.importer.report import ImportReport, Observer
 from iotpool.importer.resume import Position, ResumeState
 from iotpool.importer.roles import ServerFacts
-from iotpool.importer.sending import Sender
+from iotpool.importer.sending import StepSender
 from iotpool.load import Load
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Run:
             self._read(facts, stack, joins=start.version > 1)
             start = self._checked(start)
             self._rejects.reopen(start.rejects, start.rejected)
-            sender = self._sender = Sender(self._rejects, start)
+            sender = self._sender = StepSender(self._rejects, start)
             if client is not None and options.verify:
                 return self._verify(client)
             try:

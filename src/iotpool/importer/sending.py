@@ -14,7 +14,7 @@ from iotpool.importer.resume import Position
 from iotpool.load import Load
 
 
-class Sender:
+class StepSender:
     """Sends steps through ``load``, or without one only counts them."""
 
     def __init__(self, rejects: Rejects, start: Position) -> None:

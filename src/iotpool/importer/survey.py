@@ -136,7 +136,7 @@ class Survey:
         self.lines = LineAccount(source)
         self.times = TimeEvidence()
         self.columns: dict[str, ColumnEvidence] = defaultdict(ColumnEvidence)
-        self.repeated_hours = RepeatedHours(facts.clock)
+        self.repeated_hours = RepeatedHours(facts.time_converter)
         self.device_columns: DeviceColumns | None = None
         #: Whether some time is a date in the file itself, as in a sheet.
         self.has_typed_times = False

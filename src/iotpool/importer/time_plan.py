@@ -57,7 +57,7 @@ _REGIONS = (
 class TimePlan:
     """How the times of one file become ticks."""
 
-    clock: TimeConverter
+    time_converter: TimeConverter
     order: Order | None
     #: The forms that are times in this file; a stray number among dates is not one.
     forms: tuple[Form, ...]
@@ -80,7 +80,7 @@ class TimePlan:
         torn = np.zeros_like(usual)
         if self.bounds:
             torn = usual & ((times.seconds < self.bounds[0]) | (times.seconds > self.bounds[1]))
-        ticks, refusals = times.ticks(self.clock, usual & ~torn)
+        ticks, refusals = times.ticks(self.time_converter, usual & ~torn)
         if self.origin:
             ticks[times.is_number()] += self.origin
         for refused, reason in (
@@ -92,20 +92,24 @@ class TimePlan:
         return ticks, refusals
 
 
-def plan_time(survey: Survey, clock: TimeConverter, options: Options, orders_of_like_files: int) -> TimePlan:
+def plan_time(
+    survey: Survey, time_converter: TimeConverter, options: Options, orders_of_like_files: int
+) -> TimePlan:
     name, source = " ".join(survey.roles.time), survey.source
     if survey.rows or not source.input.offset:
         _check_readable(survey, options)
     order = ORDERS.get(options.time_format or "") or _date_order(survey, orders_of_like_files)
-    clock = clock.with_unit(options.time_unit or source.time_unit)
+    time_converter = time_converter.with_unit(options.time_unit or source.time_unit)
     try:
-        plan = _plan(survey, _in_stated_zone(clock, options, name), options, order)
+        plan = _plan(survey, _in_stated_zone(time_converter, options, name), options, order)
     except DataError as error:
         example = survey.times.first or survey.times.unreadable
         line = None if example is None else survey.line_of(example)
         raise source.input.error(f"column {name!r}: {error.args[0]}", line) from error
-    offsets = survey.repeated_hours.settle(order) if plan.clock.zone_id == clock.zone_id else {}
-    if offsets and clock.zone_id is None:
+    offsets = (
+        survey.repeated_hours.settle(order) if plan.time_converter.zone_id == time_converter.zone_id else {}
+    )
+    if offsets and time_converter.zone_id is None:
         raise source.input.error(
             "the times from here on pass through one hour twice, as local times do at the clock change in"
             " autumn; name their region, such as --zone Europe/Berlin",
@@ -206,18 +210,18 @@ def _days(seconds: Ticks) -> str:
     return " to ".join(dict.fromkeys(map(str, days)))
 
 
-def _in_stated_zone(clock: TimeConverter, options: Options, name: str) -> TimeConverter:
+def _in_stated_zone(time_converter: TimeConverter, options: Options, name: str) -> TimeConverter:
     """An offset in the column's name is that of all its times."""
     stated = _OFFSET_IN_NAME.search(name)
     if stated is None:
-        return clock
+        return time_converter
     zone = (stated[1] or "UTC").replace(" ", "").replace("\u2212", "-")
     if options.zone and parse_zone(options.zone).utcoffset(None) != parse_zone(zone).utcoffset(None):
         raise DataError(f"its name says {stated[0]}, unlike --zone; leave that out, or correct the name")
-    return TimeConverter(clock.precision, zone, clock.time_unit)
+    return TimeConverter(time_converter.precision, zone, time_converter.time_unit)
 
 
-def _plan(survey: Survey, clock: TimeConverter, options: Options, order: Order | None) -> TimePlan:
+def _plan(survey: Survey, time_converter: TimeConverter, options: Options, order: Order | None) -> TimePlan:
     source, counts = survey.source, survey.times.forms.tolist()
     units = dict(zip(source.names, source.units, strict=False))
     heading = " ".join([*survey.roles.time, *filter(None, map(units.get, survey.roles.time))])
@@ -226,30 +230,32 @@ def _plan(survey: Survey, clock: TimeConverter, options: Options, order: Order |
     parts, bounds = [], None
     if numbers > dates or (numbers and source.iotdb):
         middle = median_high(each.middle for each in survey.times.numbers)
-        _check_numbers(middle, counts[Form.FRACTION] * 10 > counts[Form.INTEGER], clock, heading)
+        _check_numbers(middle, counts[Form.FRACTION] * 10 > counts[Form.INTEGER], time_converter, heading)
         # Only text gets torn. Line protocol is text, though it has types, and is the one to state a unit.
         is_text = source.time_unit or not source.declares_types
         if is_text and not (source.iotdb or options.time_origin):
             bounds = _bounds(survey, middle)
-        forms += [Form.INTEGER, Form.FRACTION] if clock.time_unit else [Form.INTEGER]
-        parts.append(f"{clock.time_unit or clock.precision} since {options.time_origin or 1970}")
+        forms += [Form.INTEGER, Form.FRACTION] if time_converter.time_unit else [Form.INTEGER]
+        parts.append(
+            f"{time_converter.time_unit or time_converter.precision} since {options.time_origin or 1970}"
+        )
     elif dates and options.time_origin:
         raise DataError("--time-origin is for times that are numbers, and these are dates")
     if dates >= numbers or source.iotdb:
         forms += [Form.DATE, Form.LOCAL, Form.ZONED]
         parts += [options.time_format or (ORDER_NAMES[order] if order else "dates")] if dates else []
         parts += ["with offsets"] if counts[Form.ZONED] else []
-        _check_named_zones(survey, clock)
+        _check_named_zones(survey, time_converter)
         if counts[Form.DATE] + counts[Form.LOCAL] > survey.times.zones.total():
-            _check_zone(survey, clock, heading)
-            parts.append(f"zone {clock.zone_id or 'UTC'}")
-    origin = _origin(options.time_origin, clock) if options.time_origin else 0
-    return TimePlan(clock, order, tuple(forms), ", ".join(parts), origin, bounds)
+            _check_zone(survey, time_converter, heading)
+            parts.append(f"zone {time_converter.zone_id or 'UTC'}")
+    origin = _origin(options.time_origin, time_converter) if options.time_origin else 0
+    return TimePlan(time_converter, order, tuple(forms), ", ".join(parts), origin, bounds)
 
 
-def _check_zone(survey: Survey, clock: TimeConverter, heading: str) -> None:
+def _check_zone(survey: Survey, time_converter: TimeConverter, heading: str) -> None:
     """Times without a zone are UTC only where nothing suggests otherwise."""
-    if clock.zone_id is not None:
+    if time_converter.zone_id is not None:
         return
     if hint := _ZONE_HINT.search(heading):
         advice = _NAME_A_ZONE
@@ -275,18 +281,18 @@ def _check_zone(survey: Survey, clock: TimeConverter, heading: str) -> None:
         raise DataError(f"the times have no zone, and could be in this host's or in UTC; {_NAME_A_ZONE}")
 
 
-def _check_named_zones(survey: Survey, clock: TimeConverter) -> None:
+def _check_named_zones(survey: Survey, time_converter: TimeConverter) -> None:
     """Stops if most times name a zone that cannot be looked up. A few such are only rejected."""
     year = datetime.now(UTC).year
     unknown = {
         name: count
         for name, count in survey.times.zones.items()
-        if not any(named_zone(name, clock.zone, each) for each in (year, year - 15, year - 30))
+        if not any(named_zone(name, time_converter.zone, each) for each in (year, year - 15, year - 30))
     }
     if sum(unknown.values()) * 2 > survey.rows:
         problem = (
-            f"--zone {clock.zone_id} does not use"
-            if clock.zone_id
+            f"--zone {time_converter.zone_id} does not use"
+            if time_converter.zone_id
             else "means different offsets in different places"
         )
         name = min(unknown)
@@ -303,21 +309,21 @@ def _regions_with(abbreviation: str) -> list[str]:
     ]
 
 
-def _origin(text: str, clock: TimeConverter) -> int:
+def _origin(text: str, time_converter: TimeConverter) -> int:
     times, certain = TimeCells.scan(pa.array([text], pa.string())).in_order(None)
     if times.forms[0] < Form.DATE or not certain[0]:
         raise DataError(f"--time-origin must be like 2024-01-31T14:05:09+01:00, not {text!r}")
-    if times.forms[0] != Form.ZONED and clock.zone_id is None and (time.timezone or time.altzone):
+    if times.forms[0] != Form.ZONED and time_converter.zone_id is None and (time.timezone or time.altzone):
         raise DataError(f"--time-origin has no zone; {_NAME_A_ZONE}")
-    ticks, refusals = times.ticks(clock, certain)
+    ticks, refusals = times.ticks(time_converter, certain)
     if refusals:
         raise DataError(f"--time-origin: {refusals[0][1]}")
     return int(ticks[0])
 
 
-def _check_numbers(middle: int, fractional: bool, clock: TimeConverter, heading: str) -> None:
+def _check_numbers(middle: int, fractional: bool, time_converter: TimeConverter, heading: str) -> None:
     """Refuses numbers that are probably not in the unit that they would be taken for."""
-    if clock.time_unit is None:
+    if time_converter.time_unit is None:
         unit = unit_by_size(middle)
         plausible = unit is not None and _is_plausible(middle / PER_SECOND[unit])
         if _COMPACT_DATE.fullmatch(str(middle)):
@@ -326,25 +332,24 @@ def _check_numbers(middle: int, fractional: bool, clock: TimeConverter, heading:
             raise DataError(f"{middle} looks like a date; say --time-format {time_format}{or_unit}")
         if middle in _EXCEL_DAYS and (fractional or "dat" in heading.lower()):
             raise DataError(f"{middle} looks like a spreadsheet's day number; say --time-format {EXCEL}")
-        if plausible and (fractional or unit != clock.precision):
+        if plausible and (fractional or unit != time_converter.precision):
             day = _days(np.array([middle // PER_SECOND[unit or ""]]))
             raise DataError(f"{middle} looks like {unit} since 1970 ({day}); say --time-unit {unit}")
         stated = _UNIT_IN_NAME.search(heading)
         if (
             fractional
-            or unit not in (None, clock.precision)
-            or (stated and (stated[1] or "s").lower() != clock.precision)
+            or unit not in (None, time_converter.precision)
+            or (stated and (stated[1] or "s").lower() != time_converter.precision)
         ):
             raise DataError(
-                f"times such as {middle} do not seem to be {clock.precision} since 1970; say what they count"
-                " and from when, such as --time-unit s --time-origin START"
+                f"times such as {middle} do not seem to be {time_converter.precision} since 1970;"
+                " say what they count and from when, such as --time-unit s --time-origin START"
             )
-    if abs(middle) // PER_SECOND[clock.time_unit or clock.precision] >= 10**10:
+    counted_in = time_converter.time_unit or time_converter.precision
+    if abs(middle) // PER_SECOND[counted_in] >= 10**10:
         unit = unit_by_size(middle)
         advice = f"say --time-unit {unit}" if unit else "check --time and --time-unit"
-        raise DataError(
-            f"{middle} {clock.time_unit or clock.precision} is beyond the range of the server; {advice}"
-        )
+        raise DataError(f"{middle} {counted_in} is beyond the range of the server; {advice}")
 
 
 def _bounds(survey: Survey, middle: int) -> tuple[int, int] | None:

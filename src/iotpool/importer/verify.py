@@ -53,7 +53,7 @@ class Verifier:
         for batch in batches:
             if self._last_wins:
                 batch = merge_rows(batch, last_wins=True).batch
-            stored = stored_cells(self._client.caller, self._client.schema, batch)
+            stored = stored_cells(self._client.executor, self._client.schema, batch)
             rows, devices = batch.row_numbers(), device_identities(batch)
             for name, column in zip(batch.names, batch.columns, strict=True):
                 present, verdicts = column.present()[rows], stored.compare(name, column)[rows]
@@ -91,7 +91,7 @@ class Verifier:
             stored = next((column for column in cells.stored if column.value(row) is not None), None)
             yield (
                 f"{cells.source.place(int(cells.rows[row]))}: {cells.series}"
-                f" at {time_text(int(cells.times[row]), self._client.clock)}"
+                f" at {time_text(int(cells.times[row]), self._client.time_converter)}"
                 f" is {self._value_text(cells.ours, row)} in the file, and"
                 f" {'missing' if stored is None else self._value_text(stored, row)} in the database"
             )
@@ -99,7 +99,7 @@ class Verifier:
     def _value_text(self, column: Column, row: int) -> str:
         value = column.value(row)
         if column.type == DataType.TIMESTAMP:
-            return time_text(value, self._client.clock)
+            return time_text(value, self._client.time_converter)
         return str(np.float32(value)) if column.type == DataType.FLOAT else f"{value!r:.60}"
 
     def _note_attributes(self, batch: Batch, identities: Sequence[Hashable]) -> None:
@@ -113,10 +113,10 @@ class Verifier:
                     self._attributes[str(devices.table)][identity, name] = series, value
 
     def _compare_attributes(self, table: str) -> Iterator[str]:
-        tags = sorted(self._client.schema.table(self._client.caller, table).tags)
+        tags = sorted(self._client.schema.table(self._client.executor, table).tags)
         stored: dict[Hashable, dict[str, str | None]] = {}
-        if self._client.schema.table(self._client.caller, table).attributes:
-            with query(self._client.caller, f"SHOW DEVICES FROM {sql_name(table)}", resend=True) as result:
+        if self._client.schema.table(self._client.executor, table).attributes:
+            with query(self._client.executor, f"SHOW DEVICES FROM {sql_name(table)}", resend=True) as result:
                 for row in result:
                     cells = dict(zip(result.columns, row, strict=True))
                     stored[table, *((tag, cells[tag]) for tag in tags if cells[tag] is not None)] = cells

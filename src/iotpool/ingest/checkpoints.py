@@ -27,7 +27,7 @@ from iotpool.errors import (
 from iotpool.ingest.failures import Failure, Unreported, not_on_disk
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.recovery import Recovery
-from iotpool.ingest.unflushed import Entry, Owner, UnflushedLog
+from iotpool.ingest.unflushed import LogEntry, Owner, UnflushedLog
 from iotpool.pool.process import after_fork, drain_on_sigterm, spawn
 from iotpool.protocol.status import NO_PERMISSION
 from iotpool.query.statements import execute
@@ -147,7 +147,7 @@ class Checkpointer:
             self._due = -math.inf
             self._wake.set()
 
-    def adopt(self, entries: Sequence[Entry], places: Sequence[str], *, may_have_restarted: bool) -> int:
+    def adopt(self, entries: Sequence[LogEntry], places: Sequence[str], *, may_have_restarted: bool) -> int:
         """Takes on what an earlier process had in its log. Returns the number of the entry after them."""
         with self._in_turn(None):
             end = self.log.first

@@ -15,7 +15,7 @@ from iotpool.errors import PartialCast
 from iotpool.ingest.bisect import Bisection
 from iotpool.ingest.failures import Failure
 from iotpool.ingest.records import EncodedRecord
-from iotpool.ingest.sender import Points, Sender
+from iotpool.ingest.sender import DeviceSpans, Sender
 from iotpool.ingest.unflushed import Owner, UnflushedLog
 from iotpool.protocol import versions
 from iotpool.protocol.status import NO_DATABASE, SEVERAL_ERRORS, UNCLASSIFIED, WRONG_TYPE, Status
@@ -93,7 +93,7 @@ class Inserter:
                 on_done(group, self.send(group))
             else:
                 sender.wait(at_most=self.executor.width)
-                sender.submit(partial(self.send, group), Points(group), partial(on_done, group))
+                sender.submit(partial(self.send, group), DeviceSpans(group), partial(on_done, group))
 
     def requests(self, batches: Sequence[Batch]) -> Iterator[Group]:
         """Prepared batches as groups for `send`, in order."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from iotpool.data.batch import Batch, Column, Devices
 from iotpool.data.names import split_path
 from iotpool.data.types import DataType
-from iotpool.ingest.unflushed import Entry, Owner
+from iotpool.ingest.unflushed import LogEntry, Owner
 from iotpool.protocol.messages import BINARY
 
 _TAG, _FIELD = 0, 1
@@ -48,7 +48,7 @@ class _Tablet(NamedTuple):
     nulls: list[bytes | None]
 
 
-def to_batches(entries: Sequence[Entry]) -> tuple[list[Batch], NDArray[np.int64]]:
+def to_batches(entries: Sequence[LogEntry]) -> tuple[list[Batch], NDArray[np.int64]]:
     """A batch for each owner and set of columns, and the position at which each entry's rows begin.
 
     Attributes are left out: the server keeps them with its schema, which a crash does not take.
@@ -115,7 +115,7 @@ def _read_cells(values: bytes, offset: int, kind: int, rows: int) -> tuple[list[
 class _Builder:
     """Joins tablets that have the same columns into one batch."""
 
-    def __init__(self, entry: Entry, first: _Tablet, roles: Sequence[int], aligned: bool) -> None:
+    def __init__(self, entry: LogEntry, first: _Tablet, roles: Sequence[int], aligned: bool) -> None:
         self._entry, self._first, self._aligned = entry, first, aligned
         self._roles = roles or [_FIELD] * len(first.names)
         self._is_table = bool(roles)

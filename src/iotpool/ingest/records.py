@@ -23,7 +23,7 @@ EncodedRecord = tuple[bytes, str, int, Columns, tuple[object, ...], tuple[str, .
 def encode_record(
     target: str,
     record: RowRecord,
-    clock: TimeConverter,
+    time_converter: TimeConverter,
     schema: SchemaCache,
     tag_order: TagOrder,
     table: bool,
@@ -52,8 +52,8 @@ def encode_record(
             encoder, columns = _tree_encoder(entry.series, tuple(fields))
             values, tag_names = tuple(fields.values()), ()
         time, aligned = record.time, record.aligned if entry.aligned is None else entry.aligned
-        request = encoder.encode(target, clock, time, values, aligned)
-        return (request, target, clock.tick(time), columns, values, tag_names) if request else None
+        request = encoder.encode(target, time_converter, time, values, aligned)
+        return (request, target, time_converter.tick(time), columns, values, tag_names) if request else None
     except (DataError, TypeError, AttributeError):
         return None
 

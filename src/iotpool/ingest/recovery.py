@@ -24,13 +24,14 @@ from numpy.typing import NDArray
 from iotpool._core.columns.dedupe import take
 from iotpool.cluster.retry import is_transient
 from iotpool.data.batch import Batch, Column
+from iotpool.data.names import device_identity
 from iotpool.data.time import PER_SECOND
 from iotpool.data.types import DataType
 from iotpool.errors import AuthError, OutcomeUnknown, ServerError
 from iotpool.ingest.failures import KEPT_ROWS, FailedRow, Failure, count_rows
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.logged_rows import to_batches
-from iotpool.ingest.unflushed import Entry, Owner, UnflushedLog
+from iotpool.ingest.unflushed import LogEntry, Owner, UnflushedLog
 from iotpool.protocol.status import EXPIRED
 from iotpool.schema.readback import DIFFERENT, NULL, SAME, stored_cells
 
@@ -246,7 +247,7 @@ class Recovery:
         is_first: _Mask = requests == requests[first_rows][self._devices]
         return is_first
 
-    def _by_row(self, value: Callable[[Entry], Any]) -> NDArray[Any]:
+    def _by_row(self, value: Callable[[LogEntry], Any]) -> NDArray[Any]:
         return np.repeat([value(entry) for entry in self._entries], np.diff(self._starts))
 
     def _entry_numbers(self, positions: _Positions) -> _Positions:
@@ -308,10 +309,8 @@ class Recovery:
 
 
 def _identity(batch: Batch, key: Any) -> Hashable:
-    """A device's key, whatever the order of its tags. A null tag is the same as one left out."""
-    if batch.devices.table is None:
-        return str(key)
-    return frozenset(tag for tag in zip(batch.devices.tag_names, key, strict=True) if tag[1] is not None)
+    table = batch.devices.table
+    return str(key) if table is None else device_identity(table, batch.devices.tag_names, key)
 
 
 def _failed_rows(batch: Batch, pairs: _Positions, error: Exception, precision: str) -> list[FailedRow]:

@@ -36,7 +36,7 @@ class Lane(NamedTuple):
         return self.lanes != earlier.lanes or self.number == earlier.number
 
 
-class Points:
+class DeviceSpans:
     """The devices of one request, each between its first and its last time."""
 
     def __init__(self, group: Sequence[Batch]) -> None:
@@ -51,7 +51,7 @@ class Points:
                 spans[key] = min(first, earlier[0]), max(last, earlier[1])
         return spans
 
-    def overlaps(self, earlier: "Points") -> bool:
+    def overlaps(self, earlier: "DeviceSpans") -> bool:
         mine, theirs = self._group[0], earlier._group[0]
         if len(self._group) == len(earlier._group) == 1 and mine.times is theirs.times and not mine.repeats:
             return False  # They are different parts of one batch.

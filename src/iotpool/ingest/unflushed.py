@@ -44,7 +44,7 @@ class Owner:
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class LogEntry:
     """One acknowledged insert. The request is kept, since a batch shares memory that its owner may reuse."""
 
     request: bytes
@@ -86,7 +86,7 @@ class UnflushedLog:
         self.before_next_write: dict[object, Callable[[], None]] = {}
         self.closed_spools: dict[Hashable, Owner] = {}
         """The owners of the entries that closed writers have left here, and in their spools too."""
-        self._entries: deque[Entry] = deque()
+        self._entries: deque[LogEntry] = deque()
         # For each device, or database with tables, `end` after its last write.
         self._places: dict[str, int] = {}
         self._dropped: dict[Owner, int] = {}  # the same for the owners of dropped entries
@@ -142,7 +142,7 @@ class UnflushedLog:
 
     def _append(self, request: bytes, database: str | None, devices: Iterable[str], owner: Owner) -> None:
         is_before_restart = self._executor.is_unbroken_since(self.restarts)
-        entry = Entry(request, database, owner, time.time(), is_before_restart)
+        entry = LogEntry(request, database, owner, time.time(), is_before_restart)
         with self._lock:
             before = self.size
             self._entries.append(entry)
@@ -161,7 +161,7 @@ class UnflushedLog:
                 owner = self._drop_first().owner
                 self._dropped[owner] = self.first
 
-    def _drop_first(self) -> Entry:
+    def _drop_first(self) -> LogEntry:
         entry = self._entries.popleft()
         self.size -= len(entry.request) + _ENTRY_BYTES
         self.first += 1
@@ -199,7 +199,7 @@ class UnflushedLog:
         if self.capacity:
             self._created.update(series)
 
-    def prepend(self, entries: Sequence[Entry], places: Iterable[str]) -> None:
+    def prepend(self, entries: Sequence[LogEntry], places: Iterable[str]) -> None:
         """Takes on what an earlier process has written. All of the pool's own writes come after that."""
         with self._lock:
             if not self:
@@ -211,7 +211,7 @@ class UnflushedLog:
             self._places.update(dict.fromkeys(places, self.end))
         self._on_growth()
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[LogEntry]:
         with self._lock:
             return list(self._entries)
 

@@ -37,8 +37,8 @@ class Row(NamedTuple):
 class RowEncoder:
     """Checks and encodes records."""
 
-    def __init__(self, clock: TimeConverter) -> None:
-        self._clock = clock
+    def __init__(self, time_converter: TimeConverter) -> None:
+        self._time_converter = time_converter
         self._tag_order = TagOrder()
 
     def encode(self, target: str, record: RowRecord) -> Row:
@@ -46,12 +46,12 @@ class RowEncoder:
             raise TypeError(f"a record must be a RowRecord, not {type(record).__name__}")
         if record.attributes:
             refuse_attributes(record.attributes)
-        time = self._clock.tick(record.time)
-        names, values = encode_row(record.fields, self._clock)
+        time = self._time_converter.tick(record.time)
+        names, values = encode_row(record.fields, self._time_converter)
         if not names:
             raise DataError("the record has no value to send: None and NaN are null")
         if record.types:
-            _check_types(record, self._clock)
+            _check_types(record, self._time_converter)
         device = self._tag_order.device(target, record.tags)
         return Row(device, _head(device, names), b"%d" % time, values)
 
@@ -102,10 +102,10 @@ def _head(device: str, names: tuple[str, ...]) -> bytes:
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))[:-1].encode() + b',"timestamps":['
 
 
-def _check_types(record: RowRecord, clock: TimeConverter) -> None:
+def _check_types(record: RowRecord, time_converter: TimeConverter) -> None:
     """The server infers a new series' type from the text, so a declared type must be that one."""
     for name, wanted in (declared_types(record.types, table=False) or {}).items():
-        names, values = encode_row({name: record.fields.get(name)}, clock)
+        names, values = encode_row({name: record.fields.get(name)}, time_converter)
         inferred = next(
             (kind for start, kind in _INFERRED_TYPES if values.startswith(start)), DataType.DOUBLE
         )

@@ -11,8 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from iotpool._core.rpc.channel import Channel
 from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, ServerError
-from iotpool.pool.network import closed_on_error as closed_on_error
-from iotpool.pool.network import open_socket
+from iotpool.pool.network import closed_on_error, open_socket
 from iotpool.protocol import structs, versions
 from iotpool.protocol.address import Address
 from iotpool.protocol.compression import Compressed

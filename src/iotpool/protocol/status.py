@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from iotpool.errors import AuthError, ServerError
-from iotpool.errors import TransientError as TransientError
+from iotpool.errors import AuthError, ServerError, TransientError
 from iotpool.protocol.address import Address
 
 UNCLASSIFIED = 301

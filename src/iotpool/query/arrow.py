@@ -29,10 +29,10 @@ _MIN_ROWS_FOR_THREADS = 10_000
 
 
 def arrow_schema(
-    columns: Iterable[tuple[str, DataType]], roles: Mapping[str, str], clock: TimeConverter
+    columns: Iterable[tuple[str, DataType]], roles: Mapping[str, str], time_converter: TimeConverter
 ) -> Any:
     """The schema of columns with these names and types. ``roles`` has the tags and attributes among them."""
-    types = _ARROW_TYPES | {DataType.TIMESTAMP: pa.timestamp(clock.precision, clock.zone)}
+    types = _ARROW_TYPES | {DataType.TIMESTAMP: pa.timestamp(time_converter.precision, time_converter.zone)}
     return pa.schema(
         pa.field(name, types[kind], metadata={ARROW_ROLE: roles[name]} if name in roles else None)
         for name, kind in columns

@@ -38,7 +38,7 @@ _NANOSECONDS_IN = {"ms": 10**6, "us": 10**3, "ns": 1} | {
 }
 
 
-def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: TimeConverter) -> str:
+def bind(sql: str, params: Sequence[Any], *, table_model: bool, time_converter: TimeConverter) -> str:
     if not isinstance(params, Sized) or isinstance(params, str | bytes | bytearray | Mapping | Set):
         raise TypeError(
             f"params must be a list or tuple with a value for each ?, not {type(params).__name__}"
@@ -63,7 +63,7 @@ def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: TimeConve
     pieces, start = [], 0
     for number, (mark, value) in enumerate(zip(marks, params, strict=True), 1):
         try:
-            literal = _literal(value, clock, cast_dates, mark in times)
+            literal = _literal(value, time_converter, cast_dates, mark in times)
         except DataError as error:
             raise DataError(f"parameter {number}: {error}") from error
         # The spaces keep a literal from fusing with its neighbour, as in 1-? with -1, or X? with text.
@@ -72,7 +72,7 @@ def bind(sql: str, params: Sequence[Any], *, table_model: bool, clock: TimeConve
     return "".join([*pieces, sql[start:]])
 
 
-def _literal(value: Any, clock: TimeConverter, cast_dates: bool, is_time: bool) -> str:
+def _literal(value: Any, time_converter: TimeConverter, cast_dates: bool, is_time: bool) -> str:
     """Subclasses, such as enums, are spelled by their base type, whatever their own text is."""
     if is_null(value):
         return "null"
@@ -80,11 +80,13 @@ def _literal(value: Any, clock: TimeConverter, cast_dates: bool, is_time: bool) 
         value = value.item()
     match value:
         case str():
-            return str(clock.instant(value)) if is_time and ISO_TIME.fullmatch(value) else _text(value)
+            return (
+                str(time_converter.instant(value)) if is_time and ISO_TIME.fullmatch(value) else _text(value)
+            )
         case bool() | np.bool_():
             return "true" if value else "false"
         case datetime() | np.datetime64():
-            return str(clock.instant(value))
+            return str(time_converter.instant(value))
         case date():
             day = f"'{date.isoformat(value)}'"
             return f"CAST({day} AS DATE)" if cast_dates else day
@@ -103,7 +105,7 @@ def _literal(value: Any, clock: TimeConverter, cast_dates: bool, is_time: bool) 
         case list() | tuple() | set() | frozenset() | np.ndarray():
             if len(value) == 0:
                 raise DataError("SQL has no empty list")
-            return f"({', '.join(_literal(item, clock, cast_dates, is_time) for item in value)})"
+            return f"({', '.join(_literal(item, time_converter, cast_dates, is_time) for item in value)})"
     raise DataError(f"a {type(value).__name__} has no literal; pass text, a number, bytes, a date or a time")
 
 

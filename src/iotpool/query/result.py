@@ -9,7 +9,7 @@ from iotpool._core.rpc.vector import Vector
 from iotpool.data.time import TimeConverter
 from iotpool.data.types import DataType
 from iotpool.errors import DataError, Error
-from iotpool.protocol.connection import closed_on_error
+from iotpool.pool.network import closed_on_error
 from iotpool.query.cursor import Cursor
 from iotpool.query.nano_datetime import NanoDatetime
 
@@ -22,11 +22,11 @@ class Result:
     A result holds a session until its last page has arrived, or until it is closed or dropped.
     """
 
-    def __init__(self, cursor: Cursor, clock: TimeConverter, roles: Mapping[str, str]) -> None:
+    def __init__(self, cursor: Cursor, time_converter: TimeConverter, roles: Mapping[str, str]) -> None:
         self.columns: list[str] = list(cursor.names)
         self.types: list[DataType] = list(cursor.types)
         self._cursor = cursor
-        self._clock = clock
+        self._time_converter = time_converter
         self._roles = roles
         self._unread = [cursor]
         self._rows: Generator[Row, None, None] | None = None
@@ -34,7 +34,7 @@ class Result:
     def __iter__(self) -> Iterator[Row]:
         """The rows as tuples. A second loop goes on where the first one stopped."""
         if self._rows is None or inspect.getgeneratorstate(self._rows) == inspect.GEN_CLOSED:
-            self._rows = _rows(self._unread, self._clock)
+            self._rows = _rows(self._unread, self._time_converter)
         return self._rows
 
     def rows(self, *, ticks: bool = False) -> Iterator[Row]:
@@ -43,7 +43,7 @@ class Result:
 
     def pages(self, *, ticks: bool = False) -> Iterator[list[Row]]:
         """The tuples of `rows`, as a list for each page."""
-        return map(list, _row_pages(self._unread, None if ticks else self._clock))
+        return map(list, _row_pages(self._unread, None if ticks else self._time_converter))
 
     def batches(self) -> Iterator[Any]:
         """A `pyarrow.RecordBatch` for each page."""
@@ -73,7 +73,7 @@ class Result:
         from iotpool.query.arrow import arrow_schema
 
         columns = zip(self._cursor.names, self._cursor.types, strict=True)
-        return arrow_schema(columns, self._roles, self._clock)
+        return arrow_schema(columns, self._roles, self._time_converter)
 
     def __arrow_c_schema__(self) -> Any:
         return self.schema.__arrow_c_schema__()
@@ -112,23 +112,25 @@ def _claim(unread: list[Cursor]) -> Cursor:
     return unread.pop()
 
 
-def _rows(unread: list[Cursor], clock: TimeConverter | None) -> Generator[Row, None, None]:
-    for page in _row_pages(unread, clock):
+def _rows(unread: list[Cursor], time_converter: TimeConverter | None) -> Generator[Row, None, None]:
+    for page in _row_pages(unread, time_converter):
         yield from page
 
 
-def _row_pages(unread: list[Cursor], clock: TimeConverter | None) -> Iterator[Iterator[Row]]:
+def _row_pages(unread: list[Cursor], time_converter: TimeConverter | None) -> Iterator[Iterator[Row]]:
     cursor = _claim(unread)
     for page in cursor:
         with closed_on_error(cursor):
-            columns = [_values(vector, name, clock) for vector, name in zip(page, cursor.names, strict=True)]
+            columns = [
+                _values(vector, name, time_converter) for vector, name in zip(page, cursor.names, strict=True)
+            ]
         yield zip(*columns, strict=True)
 
 
-def _values(vector: Vector, name: str, clock: TimeConverter | None) -> list[Any]:
+def _values(vector: Vector, name: str, time_converter: TimeConverter | None) -> list[Any]:
     try:
-        if clock is not None and vector.kind == DataType.TIMESTAMP:
-            return vector.to_datetimes(clock.per_second, clock.zone, NanoDatetime.of)
+        if time_converter is not None and vector.kind == DataType.TIMESTAMP:
+            return vector.to_datetimes(time_converter.per_second, time_converter.zone, NanoDatetime.of)
         return vector.to_list()
     except OverflowError as error:
         raise DataError(f"{error}; read it with rows(ticks=True) or as Arrow", column=name) from error

@@ -68,7 +68,7 @@ def clock_of(executor: Executor) -> TimeConverter:
 def _with_params(executor: Executor, sql: str, params: Sequence[Any]) -> str:
     if not isinstance(sql, str):
         raise TypeError(f"sql must be text, not {type(sql).__name__}")
-    return bind(sql, params, table_model=executor.table_dialect, clock=clock_of(executor))
+    return bind(sql, params, table_model=executor.table_dialect, time_converter=clock_of(executor))
 
 
 def _roles(session: Executor, sql: str) -> dict[str, str]:

@@ -20,8 +20,7 @@ from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
 from iotpool.data.names import device_identity, sql_path
 from iotpool.data.time import PER_SECOND
-from iotpool.errors import AuthError, ServerError
-from iotpool.protocol.status import TransientError
+from iotpool.errors import AuthError, ServerError, TransientError
 from iotpool.schema import introspect
 from iotpool.schema.cache import MAX_TARGETS, SchemaCache
 from iotpool.schema.readback import table_has_rows_within

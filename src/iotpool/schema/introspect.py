@@ -7,9 +7,9 @@ from functools import partial
 
 from iotpool.cluster.executor import Executor
 from iotpool.data.names import backquote, split_path, split_series, sql_name, sql_path
-from iotpool.errors import AuthError, ServerError
+from iotpool.errors import AuthError, ServerError, TransientError
 from iotpool.protocol import versions
-from iotpool.protocol.status import NO_DATABASE, NO_PERMISSION, UNCLASSIFIED, TransientError
+from iotpool.protocol.status import NO_DATABASE, NO_PERMISSION, UNCLASSIFIED
 from iotpool.query.result import Row
 from iotpool.query.statements import query
 

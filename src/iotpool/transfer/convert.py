@@ -36,7 +36,7 @@ class Converter:
 
     destination: Destination
     tables: Mapping[str, TableDataset]
-    clock: TimeConverter
+    time_converter: TimeConverter
 
     def convert(self, dataset: Dataset, rows: Any) -> Chunk:
         found, numbers, first_rows = find_devices(dataset, rows)
@@ -46,13 +46,13 @@ class Converter:
         else:
             attributes = {name: rows.column(name).take(first_rows).to_pylist() for name in dataset.attributes}
             devices = Devices(table, [key[1:] for key in keys], self.tables[table].tags, attributes)
-        times = to_ticks(rows.column(0), self.clock.precision).to_numpy()
+        times = to_ticks(rows.column(0), self.time_converter.precision).to_numpy()
 
         columns = {}
         nans: list[Statement] = []
         for name in dataset.fields:
             values, field = rows.column(name), self.destination.field(name)
-            column = columns[field] = to_column(values, self.clock, name)
+            column = columns[field] = to_column(values, self.time_converter, name)
             if column.null_count > values.null_count:
                 nan_times = defaultdict(list)
                 for row in np.flatnonzero(values.is_valid().to_numpy() & ~column.present()):

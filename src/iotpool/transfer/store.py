@@ -44,8 +44,8 @@ class Options:
 
 def restore(client: Client, source: FolderSource, options: Options, observer: Observer) -> Summary:
     """Stores an export in the tree or, if the client has a database, in tables."""
-    with _journal(client.caller, source.id, options, observer) as (journal, plan):
-        destination = Destination(source.catalog, client.caller.database, options.target, options.tags)
+    with _journal(client.executor, source.id, options, observer) as (journal, plan):
+        destination = Destination(source.catalog, client.executor.database, options.target, options.tags)
         return _Transfer(client, source, destination, journal, observer).run(plan or {})
 
 
@@ -54,12 +54,12 @@ def copy(
 ) -> Summary:
     """Stores what `export` would write of ``origin``, without a folder in between."""
     source_id = [_addresses(origin), origin.database, name, times]
-    with _journal(client.caller, source_id, options, observer) as (journal, plan):
+    with _journal(client.executor, source_id, options, observer) as (journal, plan):
         source = (
             ServerSource.from_json(origin, plan["source"]) if plan else ServerSource.plan(origin, name, times)
         )
-        destination = Destination(source.catalog, client.caller.database, options.target, options.tags)
-        if destination.keeps_names and _addresses(origin) == _addresses(client.caller):
+        destination = Destination(source.catalog, client.executor.database, options.target, options.tags)
+        if destination.keeps_names and _addresses(origin) == _addresses(client.executor):
             raise DataError("the source would be copied onto itself; add --url, --database or --to")
         transfer = _Transfer(client, source, destination, journal, observer)
         return transfer.run(plan or {"source": source.to_json()})
@@ -100,8 +100,8 @@ class _Transfer:
     ) -> None:
         self._client, self._source, self._destination = client, source, destination
         self._journal, self._observer = journal, observer
-        self._executor = client.caller
-        self._schema = SchemaMaker(client.caller, destination.catalog, observer)
+        self._executor = client.executor
+        self._schema = SchemaMaker(client.executor, destination.catalog, observer)
         self._done: set[int] = set()
         self._counts = Counts()
         self._unsaved: list[dict[str, Any]] = []
@@ -119,7 +119,7 @@ class _Transfer:
             self._add(record)
         self._make_schema(leave_plain_devices=True)
         tables = retry(self._schema.tables)
-        durable = self._send(Converter(self._destination, tables, self._client.clock))
+        durable = self._send(Converter(self._destination, tables, self._client.time_converter))
         self._make_schema()
         self._source.check(self._counts, self._observer)
         retry(partial(self._compare, list(tables.values()) or self._destination.catalog.datasets()))

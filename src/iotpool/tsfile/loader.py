@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
 from iotpool.data.types import DataType
-from iotpool.errors import ServerError
+from iotpool.errors import ServerError, TransientError
 from iotpool.protocol import versions
-from iotpool.protocol.status import TransientError
 from iotpool.schema.cache import SchemaCache
 from iotpool.schema.server_config import TICKS_A_MILLISECOND, Partitions, ServerConfig
 from iotpool.tsfile import thresholds

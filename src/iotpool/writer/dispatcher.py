@@ -19,7 +19,7 @@ from iotpool.writer.buffer import Buffer, Mark
 from iotpool.writer.errors import Reporter, failure_of
 from iotpool.writer.lanes import Lanes
 from iotpool.writer.spool import Spool, SpoolError, SpoolFolder
-from iotpool.writer.window import Window
+from iotpool.writer.window import SpoolWindow
 
 log = logging.getLogger("iotpool.writer")
 
@@ -62,7 +62,7 @@ class Dispatcher:
         self._spooled_until = self._unspooled_until = 0
         self._disk_is_failing = False
         self.is_finished = False
-        self.window = None if spool is None else Window(spool, self.lanes.inserter, client.checkpointer)
+        self.window = None if spool is None else SpoolWindow(spool, self.lanes.inserter, client.checkpointer)
         self._follow_server()
         if spool is not None:
             self._take_over(spool)
@@ -161,7 +161,7 @@ class Dispatcher:
             self._deadlines.put(math.inf)
 
     def _follow_server(self) -> None:
-        server, settings = self._client.caller.known_server, self._client.caller.settings
+        server, settings = self._client.executor.known_server, self._client.executor.settings
         self._intake.follow(server.precision if server else None, settings.zone_id, settings.time_unit)
 
     def _wake(self, deadline: float) -> None:

@@ -49,7 +49,7 @@ class Lanes:
         self._client, self._buffer, self._reporter = client, buffer, reporter
         self._folder, self._on_progress = folder, on_progress
         self.owner = Owner(self._on_lost, buffer.note_resent, is_spooled=folder is not None)
-        self.inserter = client.inserter_on(client.caller.stoppable(), self.owner)
+        self.inserter = client.inserter_on(client.executor.stoppable(), self.owner)
         self.sender = Sender("writer-lane", self._count)
         self._untold: deque[tuple[int, int]] = deque()  # a failure's number, and the position of its part
         self._unbegun: dict[Part, Callable[[], object]] = {}
@@ -114,7 +114,7 @@ class Lanes:
             log.warning("the writer keeps its rows and tries again after: %s", error)
 
     def _count(self) -> int:
-        return min(self._client.caller.width, _MOST_LANES)
+        return min(self._client.executor.width, _MOST_LANES)
 
     def _submit(self, parts: list[Part], linger: float = 0) -> None:
         for part in parts:
@@ -186,7 +186,7 @@ class Lanes:
     def _keep_waiting_rows(self, part: Part, outcome: Outcome) -> RowLog:
         """All rows of the targets that must wait. Their errors are taken out of the outcome."""
         buffer, rows, errors, now = self._buffer, part.rows, outcome.errors, monotonic()
-        is_last_try = now > (part.failing_since or now) + self._client.caller.settings.retry_timeout
+        is_last_try = now > (part.failing_since or now) + self._client.executor.settings.retry_timeout
         waiting = [
             row
             for row, each in errors.items()
@@ -212,5 +212,5 @@ class Lanes:
 
     def _save(self, failure: Failure) -> None:
         if self._folder is not None:
-            precision = self._client.caller.server.precision
+            precision = self._client.executor.server.precision
             save_failed_rows(failure, self._folder.path, precision, self._folder.max_bytes)

@@ -18,7 +18,7 @@ from iotpool.data.accumulate import RowLog, to_batches
 from iotpool.ingest.checkpoints import Checkpointer
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.recovery import BLIND_SECONDS
-from iotpool.ingest.unflushed import Entry, Owner
+from iotpool.ingest.unflushed import LogEntry, Owner
 from iotpool.protocol.connection import Connection
 from iotpool.protocol.tablets import encode
 from iotpool.schema.cache import targets_of
@@ -38,7 +38,7 @@ class _Chunk(NamedTuple):
     may_be_deleted: bool
 
 
-class Window:
+class SpoolWindow:
     """Keeps a spool's marks in step with the pool's log. Whoever may use the spool may use this."""
 
     def __init__(self, spool: Spool, inserter: Inserter, checkpointer: Checkpointer) -> None:
@@ -148,7 +148,7 @@ class Window:
             for group in inserter.requests(prepared.batches):
                 if request := encode(group, 2**31 - 1):
                     entries.append(
-                        Entry(request, executor.database, inserter.owner, written_at, True, is_doubtful)
+                        LogEntry(request, executor.database, inserter.owner, written_at, True, is_doubtful)
                     )
                     places |= {executor.database or path for batch in group for path in targets_of(batch)}
         end = checkpointer.adopt(entries, list(places), may_have_restarted=may_have_restarted)

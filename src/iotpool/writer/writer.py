@@ -71,7 +71,7 @@ class Writer(RowAccumulator):
         if on_error is not None and not callable(on_error):
             raise TypeError(f"on_error must be callable, not {type(on_error).__name__}")
         super().__init__(client.tag_order, table=client.table_model, types=types, aligned=aligned)
-        self._client, self._settings = client, client.caller.settings
+        self._client, self._settings = client, client.executor.settings
         self._max_delay, self._max_bytes = max_delay, int(max_bytes)
         self._when_full, self._on_error = on_full, on_error
         self._folder = None
@@ -248,7 +248,7 @@ class Writer(RowAccumulator):
             raise not_on_disk(error) from error
         if checkpoint:
             checkpointer.report_exposed(is_asked=True)
-        if not self._client.caller.is_cut_off:
+        if not self._client.executor.is_cut_off:
             dispatcher.lanes.inserter.report_casts(if_due=False)
         added = 0 if reporter.is_calling else reporter.added
         if not self._wait(lambda: reporter.told >= added, deadline, patience):
@@ -266,7 +266,7 @@ class Writer(RowAccumulator):
         return True
 
     def _obstacle(self) -> str:
-        errors = [pool.last_error for pool in self._client.caller.pool.pools.values()]
+        errors = [pool.last_error for pool in self._client.executor.pool.pools.values()]
         error = next(filter(None, [self._buffer.last_error, *errors]), None)
         return f"time ran out ({error})" if error else "time ran out"
 

@@ -13,7 +13,7 @@ class Accumulator:
     ripe_size: int
     accepted: int
     log: RowLog
-    def set_clock(self, clock: TimeConverter, provisional: bool = False) -> None: ...
+    def set_time_converter(self, converter: TimeConverter, provisional: bool = False) -> None: ...
     def write(
         self,
         target: str,

@@ -2,4 +2,6 @@ from collections.abc import Mapping
 
 from iotpool._core.columns.time_converter import TimeConverter
 
-def encode_row(fields: Mapping[str, object], clock: TimeConverter) -> tuple[tuple[str, ...], bytearray]: ...
+def encode_row(
+    fields: Mapping[str, object], converter: TimeConverter
+) -> tuple[tuple[str, ...], bytearray]: ...

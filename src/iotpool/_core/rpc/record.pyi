@@ -7,5 +7,10 @@ class RecordEncoder:
         self, names: Sequence[bytes], types: Iterable[int], categories: bytes | None = None
     ) -> None: ...
     def encode(
-        self, target: str, clock: TimeConverter, time: object, values: tuple[object, ...], aligned: bool
+        self,
+        target: str,
+        converter: TimeConverter,
+        time: object,
+        values: tuple[object, ...],
+        aligned: bool,
     ) -> bytes | None: ...

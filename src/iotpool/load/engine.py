@@ -246,12 +246,12 @@ class Load:
             return None
         self._write.drain()
         try:
-            return stored_cells(self._client.caller, self._client.schema, batch)
+            return stored_cells(self._client.executor, self._client.schema, batch)
         except AuthError:
             return None
 
     def _handle(self, conflicts: Sequence[Conflict]) -> None:
-        count, clock = sum(len(conflict.rows) for conflict in conflicts), self._client.clock
+        count, time_converter = sum(len(conflict.rows) for conflict in conflicts), self._client.time_converter
         if self._last_wins:
             self._duplicates += count
             return
@@ -260,13 +260,13 @@ class Load:
                 conflicts, key=lambda conflict: _input_row(conflict.batch, conflict.name, conflict.rows[:1])
             )
             others = f"{count - 1:,} more like it follow" if count > 1 else ""
-            message = ". ".join(filter(None, [first.describe(clock), others, self._advice]))
+            message = ". ".join(filter(None, [first.describe(time_converter), others, self._advice]))
             raise _error(message, first.batch, first.name, first.rows[:1])
         self._replay = None
         for conflict in conflicts:
             batch, name, rows = conflict.batch, conflict.name, conflict.rows
             self._window.lose(batch, name, rows, sent=False)
-            self._pass_on(batch, name, rows[:1], conflict.describe(clock))
+            self._pass_on(batch, name, rows[:1], conflict.describe(time_converter))
             self._pass_on(
                 batch, name, rows[1:], "an earlier row gave this series another value for the same time"
             )
