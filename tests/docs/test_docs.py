@@ -212,7 +212,7 @@ def test_an_example_runs(reader, example):
     reader.follow([Block("python", example.read_text("utf-8"))])
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "collecting"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_is_left_out_without_a_reason(page):
     blocks = blocks_of(page)
     assert [each for each in blocks if not each.file and each.language not in {*RUNNABLE, "text"}] == []
