@@ -19,7 +19,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,9 +93,10 @@ class Reader:
                 (self._folder / file).write_text(text, "utf-8")
             elif language == "text":
                 if self._services:  # What they store may still be on its way.
-                    eventually(lambda text=text, last=last: not missing_lines(text, self._run(*last)))
-                else:
-                    assert missing_lines(text, printed) == [], printed
+                    with suppress(AssertionError):
+                        eventually(lambda text=text, last=last: not missing_lines(text, self._run(*last)))
+                    printed = self._run(*last)
+                assert missing_lines(text, printed) == [], printed
             elif language == "sh" and "until Ctrl-C" in text:
                 self._start(text)
             elif language == "sql":
