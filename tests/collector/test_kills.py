@@ -9,11 +9,12 @@ import pytest
 
 from iotpool import SessionPool
 from tests.support.collectors import CollectorProcess, publish, rejects_in
-from tests.support.imports import stored
+from tests.support.imports import run_import, stored
 from tests.support.pools import eventually, in_thread
 
 NOON = 1_714_564_800_000
 TURBINES = 10
+DOUBTFUL = "the server has restarted"
 GARBAGE = ['{"n": %d, "temp": ', '[{"n": %d, "ts": "yesterday"}]', "\x01binary %d", "{{%d}}"]
 
 
@@ -55,13 +56,20 @@ class Feed:
         self.rows[turbine][stamp] = {"time": stamp, **row}
         return topic, json.dumps(message)
 
-    def check(self, pool, target, state):
+    def check(self, pool, url, target, state):
+        # Late rows can lie in a region of their own. If a crash takes them while later rows of their device
+        # survive, another client may as well have deleted them. So they are rejects, to be imported.
+        rejects = [each for each in rejects_in(state) if DOUBTFUL not in each["iotpool_reason"]]
+        if doubtful := [each for each in rejects_in(state) if DOUBTFUL in each["iotpool_reason"]]:
+            print(f"{len(doubtful)} rejects are doubtful rows")
+            (state / "doubtful.jsonl").write_text("".join(json.dumps(each) + "\n" for each in doubtful))
+            result = run_import(state / "doubtful.jsonl", "--url", url)
+            assert result.status == 0, result.text
         for turbine, rows in self.rows.items():
             found = [
                 {name.strip("`"): row[name] for name in row} for row in stored(pool, f"{target}.{turbine}")
             ]
             assert found == [rows[stamp] for stamp in sorted(rows)]
-        rejects = rejects_in(state)
         assert {each["iotpool_payload"] for each in rejects if "iotpool_payload" in each} == self.garbage
         refused = {(each["device"], each["time"], each["temp"]) for each in rejects if "device" in each}
         assert refused == {(f"{target}.{turbine}", iso(stamp), "broken") for turbine, stamp in self.refused}
@@ -106,7 +114,7 @@ def run_through(faults, count, server, broker, target, folder):
             eventually(lambda: time.sleep(0.2) or stored(pool, f"{target}.last"), 120)
             assert collector.terminate() == 0, collector.log.read_text()
             assert feed.count == count
-            feed.check(pool, target, collector.state)
+            feed.check(pool, server.url, target, collector.state)
 
 
 def test_a_killed_collector_and_a_restarted_broker(iotdb_server, broker, device, tmp_path):

@@ -124,6 +124,15 @@ def test_text_is_read_by_what_its_series_holds():
     ]
 
 
+def test_a_number_corrects_a_guess_made_while_the_server_was_away(monkeypatch):
+    def unanswered(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(Devices, "existing_type", unanswered)
+    result = decode({"v": "broken"}, {"v": "none"}, {"v": 1}, {"v": "n/a"}, {"v": "2"})
+    assert result.fields == [{"v": "broken"}, {"v": "none"}, {"v": 1}, {"v": 2}]
+
+
 def test_options_for_names_and_nulls():
     members = {"id": 7, "T": 20, "debug": {"a": 1}, "p": -999.0, "q": "MM", "on": False}
     options = {"tags": "id", "tag": {"site": "n-1"}, "rename": {"T": "temp"}, "null": ["-999", "MM", "0"]}

@@ -336,7 +336,8 @@ class _Reader:
                 " one; send a time, or accept that risk with --time arrival"
             )
         refused: dict[str, dict[str, Any]] = {}
-        if not all_numbers or self._null_numbers or not fields.keys() <= device.topics.keys():
+        is_known = fields.keys() <= device.topics.keys() and None not in device.holds_text.values()
+        if not (all_numbers and is_known) or self._null_numbers:
             fields = self._clean(route, device, fields, refused)
         if time is None:
             time = self._devices.arrival_time(device, fields)
@@ -366,7 +367,7 @@ class _Reader:
                     continue
             if isinstance(value, str):
                 value = self._read_text(device, name, value, is_new)
-            elif is_new:
+            elif device.holds_text.get(name) is None:
                 device.holds_text[name] = False
             if value is not None and (type(value) is bool or value not in self._null_numbers):
                 kept[name] = value
