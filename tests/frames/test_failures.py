@@ -14,11 +14,11 @@ import pytest
 from iotpool import AuthError, Error, OutcomeUnknown, PartialWrite, SessionPool
 from iotpool.frame import write, write_frame
 from iotpool.ingest import unflushed
-from iotpool.load import load
+from iotpool.load import engine
 from tests.support.mock_server import wait_for
 
 ROWS = 600_000
-SIZES = [(load, "WINDOW_BYTES"), (write, "STREAM_BYTES"), (write, "PIECE_BYTES"), (unflushed, "LOG_BYTES")]
+SIZES = [(engine, "WINDOW_BYTES"), (write, "STREAM_BYTES"), (write, "PIECE_BYTES"), (unflushed, "LOG_BYTES")]
 
 
 def long_frame(rows=ROWS):

@@ -122,10 +122,9 @@ def _failures(struct: Any) -> Iterator[Any]:
 
 def _code(failure: Any) -> int:
     """Older servers give a missing privilege no code of its own."""
-    is_denial = failure.code == UNCLASSIFIED and "No permissions for this operation" in (
-        failure.message or ""
-    )
-    return NO_PERMISSION if is_denial else int(failure.code)
+    code: int = failure.code
+    says_denied = "No permissions for this operation" in (failure.message or "")
+    return NO_PERMISSION if code == UNCLASSIFIED and says_denied else code
 
 
 def _may_pass(failure: Any, is_request_flagged: bool | None) -> bool:
