@@ -17,7 +17,7 @@ def add_a_column(bench, work, method, *, to_stored_rows):
     return way
 
 
-@pytest.mark.parametrize("model", works.MODELS)
+@pytest.mark.parametrize("model", ["table", pytest.param("tree", marks=pytest.mark.slow)])
 def test_adding_a_column(bench, model):
     work = works.get("fleet", model)
     ways = {

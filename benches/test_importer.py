@@ -68,8 +68,15 @@ def files_of_100_lines(work, path):
         pyarrow.csv.write_csv(work.table.slice(start, 100), path / f"{start}.csv")
 
 
-@pytest.mark.parametrize("model", works.MODELS)
-@pytest.mark.parametrize("name", ["numeric", "fleet"])
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("numeric", "tree"),
+        ("fleet", "table"),
+        pytest.param("numeric", "table", marks=pytest.mark.slow),
+        pytest.param("fleet", "tree", marks=pytest.mark.slow),
+    ],
+)
 def test_beside_import_data(bench, name, model):
     rows = 100_000 if (name, model) == ("fleet", "tree") else None  # import-data takes minutes for all
     work = works.get(name, model, rows).named(f"{name} as CSV")

@@ -8,7 +8,13 @@ import pytest
 from benches.harness import java, sized, works
 from benches.harness.run import Run
 
-CASES = [(name, model) for name in ("fleet", "scada") for model in works.MODELS]
+# The official tools take minutes over all four.
+CASES = [
+    ("fleet", "table"),
+    pytest.param("fleet", "tree", marks=pytest.mark.slow),
+    pytest.param("scada", "table", marks=pytest.mark.slow),
+    pytest.param("scada", "tree", marks=pytest.mark.slow),
+]
 OURS, CSV, TSFILE = "iotpool", "IoTDB's tools, CSV", "IoTDB's tools, TsFile"
 # Without these, import-data would make FLOAT series of the counters and of the readings.
 LOSSLESS_TYPES = "int=long,long=long,float=double"
@@ -41,7 +47,7 @@ def official_command(place, tool, *arguments):
     )
 
 
-@pytest.mark.parametrize(("name", "model"), CASES[:: sized(1, 3)])
+@pytest.mark.parametrize(("name", "model"), CASES)
 def test_export_and_restore(bench, store, tmp_path, name, model):
     work = works.get(name, model)
     source = stored(bench, work)
