@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import pytest
 from iotdb.SessionPool import PoolConfig, SessionPool
 
 from benches.harness import sized
@@ -84,6 +85,7 @@ def test_uncontended(bench, bench_server):
     )
 
 
+@pytest.mark.slow
 def test_contended(bench, bench_server):
     def ours(run):
         def hold(count):

@@ -68,7 +68,7 @@ def test_in_a_loop(bench, model):
     """The pool has its default size."""
     work = works.get("records", model, 5000).named("single records")
     peers = {PYTHON: theirs, LIMIT: ready_made} if model == "tree" else {}  # tables have no such call
-    timings = bench.write(work, {"insert_record": ours} | peers, peers=(), rounds=sized(3, 1))
+    timings = bench.write(work, {"insert_record": ours} | peers, peers=(), rounds=sized(5, 1))
     if model == "tree":
         gain = timings[PYTHON].acknowledged / timings["insert_record"].acknowledged
         bench.goal("insert_record in a loop: times as fast as official Python", gain, at_least=1)

@@ -46,6 +46,7 @@ def test_where_the_methods_cross(bench, name, model, rows):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), [("numeric", "tree"), ("fleet", "table")])
 def test_disk_use_and_queries_afterwards(bench, store, name, model):
     work = works.get(name, model, 300_000)
