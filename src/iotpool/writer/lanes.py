@@ -70,6 +70,8 @@ class Lanes:
             lanes = self._count()
             if waiting := next((part for part in buffer.parts if part.obstacle), None):
                 lanes = waiting.lane.lanes  # Parts of other lanes would have to wait behind it.
+            elif not buffer.stored:
+                lanes = 1  # Several would each ask the server for the same types.
             elif buffer.queued_bytes >= _BACKLOG_BYTES and monotonic() >= self._try_files_at:
                 lanes = 1
             self._submit(buffer.deal(rows, end, lanes, _PART_BYTES), linger)
