@@ -15,6 +15,7 @@ from iotpool.local.jars import server_jars
 from iotpool.local.jvm import find_java
 from iotpool.local.server import DEFAULT_VERSION
 from iotpool.tsfile import eligibility, thresholds
+from iotpool.tsfile.loader import FilePlanner
 from tests.support.bulk import START, readings
 from tests.support.mock_server import wait_for
 from tests.support.proxy import Proxy
@@ -67,6 +68,17 @@ def test_a_link_on_which_tablets_are_quicker(place, link, reason, monkeypatch):
     ):
         report = write_frame(pool.client, readings(LARGE), place.target, dry_run=True)
     assert report.method == "tablets" and reason in report.reason
+
+
+def test_a_check_that_times_out_is_no_fault_of_the_data(tree_pool, device, monkeypatch):
+    def time_out(*_):
+        raise ServerError("the query timed out", code=720)
+
+    monkeypatch.setattr(FilePlanner, "_reasons", time_out)
+    frame = [{"time": START, "v": 1.5}]
+    with pytest.raises(ServerError, match="timed out"):
+        tree_pool.write_frame(frame, device, method="tsfile")
+    assert tree_pool.write_frame(frame, device).method == "tablets"
 
 
 def test_few_points_for_each_series(place):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from iotpool.cluster.executor import Executor
 from iotpool.data.batch import Batch
 from iotpool.data.types import DataType
-from iotpool.errors import ServerError, TransientError
+from iotpool.errors import AuthError, ServerError, TransientError
 from iotpool.protocol import versions
 from iotpool.schema.cache import SchemaCache
 from iotpool.schema.server_config import TICKS_A_MILLISECOND, Partitions, ServerConfig
@@ -82,6 +82,8 @@ class FilePlanner:
         except TransientError:
             raise
         except ServerError as error:
+            if not (must_gain or isinstance(error, AuthError)):
+                raise  # A query that timed out, say, is no fault of the data.
             reason = f"the server would not say whether a load is safe: {error}"
         if reason:
             self.forget()
