@@ -160,7 +160,8 @@ class Input:
             line = 1 + count_lines(before) + sum(count_lines(chunk) for _, (chunk, _) in earlier)
             raise self.error(
                 f"byte 0x{error.object[error.start]:02X} is not valid {encoding or 'UTF-8'};"
-                " name the file's encoding with --encoding, such as cp1252, gbk or utf-16-le",
+                " name the file's encoding with --encoding, such as cp1252, gbk or utf-16-le."
+                " That holds for every file of a run, so import UTF-8 files apart",
                 line,
             ) from error
         except UnicodeError as error:
