@@ -43,6 +43,7 @@ class Stream:
     home = UNFLUSHED
     overwrites = True
     is_struck = True
+    pool = None
     may_be_edited = True
     """Whether another client corrects and deletes its rows."""
 
@@ -76,6 +77,7 @@ class Stream:
 
     def run(self):
         with self.hearing_of_failures(), SessionPool(self.proxy.url, **self.options) as pool:
+            self.pool = pool
             self.write(pool)
 
     @contextmanager
@@ -96,7 +98,12 @@ class Stream:
         return len(self.acknowledged)
 
     def rows_to_edit(self):
-        """Acknowledged rows that the stream never writes again, but for the latest of their device."""
+        """Acknowledged rows that the stream never writes again, but for the latest of their device.
+
+        None while a recovery is due: a row that is deleted before it is restored cannot stay deleted.
+        """
+        if self.pool is None or self.pool.client.checkpointer.is_in_doubt:
+            return []
         by_device = defaultdict(list)
         for row in self.acknowledged.copy():
             if row.device.endswith("_0") and len(self.ledger.points[row.device, row.time]) == 1:
@@ -190,6 +197,7 @@ class AsyncRecords(Stream):
 
         async def main():
             async with AsyncSessionPool(self.proxy.url, **self.options) as pool:
+                self.pool = pool._value
                 await asyncio.gather(*[insert(pool, self.source(name)) for name in "abcdefgh"])
 
         with self.hearing_of_failures():
@@ -296,7 +304,7 @@ class AsyncWriter(PlainWriter):
                 AsyncSessionPool(self.proxy.url, **self.options) as pool,
                 pool.writer(on_error=self.hear) as writer,
             ):
-                self.writer = writer._value
+                self.pool, self.writer = pool._value, writer._value
                 while self.goes_on(0):
                     for row in source.take(8):
                         await writer.write(self.target, row.time, row.fields, {"id": row.device})

@@ -149,9 +149,29 @@ def test_after_a_cut_link_nothing_is_read_or_resent(site, proxy, statements, cha
 
 
 def test_the_writer_reads_no_rows_before_it_writes(site, statements):
+    site.correct(0, 0.0)
     with site.pool() as pool, pool.writer() as writer:
+        statements.clear()
         writer.write(site.target, datetime.now(UTC), {"v": 1.0}, {"id": "d0"})
-    assert not [sql for sql in statements if ">=" in sql]
+    reads = [sql for sql in statements if sql.upper().startswith("SELECT") and "FROM" in sql.upper()]
+    assert statements and all("time < 0 AND time > 0" in sql for sql in reads)
+
+
+def test_restored_rows_show_at_the_next_restart_that_an_earlier_one_is_not_lost(site):
+    def restart_without(first, last):
+        site.other.execute(site.deletion(first, last))
+        pool.client.checkpointer.log.restarts = -1
+        pool.client.checkpointer.recover()
+
+    pool = site.pool()
+    for row in range(10):
+        pool.insert_record(site.target, RowRecord(START + row, {"v": float(row)}, tags={"id": "d0"}))
+    restart_without(5, 9)
+    assert site.read() == numbered(range(10))
+    restart_without(6, 6)
+    with pytest.raises(WriteError, match="has restarted"):
+        pool.close()
+    assert site.read() == numbered({*range(10)} - {6})
 
 
 def test_a_sole_client_excludes_a_restart_by_time_or_by_the_servers_counters(mock, monkeypatch):

@@ -150,6 +150,8 @@ class Recovery:
             self._void(name, cells_to_forget)
         for batch in self._parts(lost):
             self._resend(batch)
+        for name, positions in lost.items():  # They are in the log again, where they count as new.
+            self._strike(name, positions)
 
     def _number_devices(self, created: Mapping[str, frozenset[str]]) -> None:
         numbers: dict[Hashable, int] = {}
@@ -256,7 +258,10 @@ class Recovery:
     def _void(self, name: str, chosen: _Mask) -> set[Owner]:
         """Strikes these cells from the log, with their earlier values. Returns whose they were."""
         cells = self._cells[name]
-        positions = np.sort(cells.all_positions[chosen[cells.cell_numbers]])
+        return self._strike(name, cells.all_positions[chosen[cells.cell_numbers]])
+
+    def _strike(self, name: str, positions: _Positions) -> set[Owner]:
+        positions = np.sort(positions)
         numbers, firsts = np.unique(self._entry_numbers(positions), return_index=True)
         for number, own in zip(numbers.tolist(), np.split(positions, firsts)[1:], strict=True):
             entry = self._entries[number]
