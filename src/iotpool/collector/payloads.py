@@ -29,7 +29,8 @@ def read_json(payload: bytes, max_depth: int) -> Any:
     try:
         try:
             value = _decode_json(payload)
-        except ValueError:  # Python's own JSON is slower, but takes the NaN that Python programs write.
+        except (ValueError, msgspec.DecodeError):
+            # Python's own JSON is slower, but takes the NaN that Python programs write.
             value = json.loads(payload, object_pairs_hook=_object, parse_float=_finite)
         else:
             # If the value has fewer keys than its text seems to have, one may be repeated.
