@@ -93,7 +93,7 @@ def test_a_crash_is_not_taken_for_rejected_rows(into_device, write, monkeypatch,
     def fail(*_):
         raise error("v")
 
-    monkeypatch.setattr(run.Sender, "send", fail)
+    monkeypatch.setattr(run.StepSender, "send", fail)
     result = into_device(write(EDGES))
     assert (result.status, words in result.text, result.report["durable"]) == (status, True, False)
 

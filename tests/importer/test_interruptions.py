@@ -148,8 +148,8 @@ from iotpool.importer import run, sending
 from iotpool.formats import delimited
 vars(delimited).update({SMALL_STEPS})
 run.CHECKPOINT_BYTES = {run.CHECKPOINT_BYTES}
-send, calls = sending.Sender.send, itertools.count()
-sending.Sender.send = lambda *args: signal.raise_signal(signal.{name}) if next(calls) == 10 else send(*args)
+send, calls = sending.StepSender.send, itertools.count()
+sending.StepSender.send = lambda *args: signal.raise_signal(signal.{name}) if next(calls) == 10 else send(*args)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """

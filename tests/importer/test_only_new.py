@@ -226,8 +226,8 @@ import itertools, os
 from iotpool.cli import main
 from iotpool.importer import run, sending
 run.CHECKPOINT_BYTES = 1
-send, calls = sending.Sender.send, itertools.count()
-sending.Sender.send = lambda *args: os.kill(os.getpid(), 9) if next(calls) == 4 else send(*args)
+send, calls = sending.StepSender.send, itertools.count()
+sending.StepSender.send = lambda *args: os.kill(os.getpid(), 9) if next(calls) == 4 else send(*args)
 main()
 """
     arguments = ["import", tmp_path, "--url", iotdb_server.url, "--to", device, "--only-new"]
