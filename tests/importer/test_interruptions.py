@@ -149,7 +149,8 @@ from iotpool.formats import delimited
 vars(delimited).update({SMALL_STEPS})
 run.CHECKPOINT_BYTES = {run.CHECKPOINT_BYTES}
 send, calls = sending.StepSender.send, itertools.count()
-sending.StepSender.send = lambda *args: signal.raise_signal(signal.{name}) if next(calls) == 10 else send(*args)
+stop = lambda: signal.raise_signal(signal.{name})
+sending.StepSender.send = lambda *args: stop() if next(calls) == 10 else send(*args)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """
