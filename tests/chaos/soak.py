@@ -36,7 +36,9 @@ class Load:
         self.stop, self.written = threading.Event(), Counter()
 
     def pool(self, database=None, kind=SessionPool):
-        return kind(self.url, database=database, pool_size=2, min_size=0, reconnect_interval=0.2)
+        """A checkpoint may open a pool's second session, so many must have come before the baseline."""
+        options = {"reconnect_interval": 0.2, "checkpoint_interval": SECONDS / 40}
+        return kind(self.url, database=database, pool_size=2, min_size=0, **options)
 
     def steps(self, place, rows, pause):
         while not self.stop.wait(pause):
@@ -44,7 +46,6 @@ class Load:
             self.written[place] += rows
 
     def writer(self, database=None, target="root.soak.writer", spool=None):
-        """Fast enough to fill the log, which is meant to grow until then, in the first half."""
         with self.pool(database) as pool, pool.writer(spool=spool) as writer:
             for rows in self.steps((database, target), 200, 0.25):
                 for row in rows:
