@@ -16,6 +16,7 @@ from iotpool.errors import PoolTimeout
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.rows import RowError, store_rows
 from iotpool.ingest.sender import Lane, Sender
+from iotpool.pool.pool import timeout_error
 from iotpool.pool.process import after_fork, spawn
 from iotpool.schema.rejected import error_for
 
@@ -150,8 +151,8 @@ class Coalescer:
                     self._timer = None
                     return
             for waiting in jobs:
-                reason = f"no session became free in {group.wait_timeout:g} s; the row was not sent"
-                _answer(self._take(waiting, monotonic()), PoolTimeout(reason))
+                if calls := self._take(waiting, monotonic()):
+                    _answer(calls, timeout_error(group.pools, group.wait_timeout))
 
     def _take_all(self, lane: Lane, waiting: deque[_Call]) -> list[_Call]:
         with self._lock:

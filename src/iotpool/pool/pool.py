@@ -256,12 +256,12 @@ def timeout_error(pools: Mapping[Any, Pool[Any]], waited: float) -> PoolTimeout:
     failures = [failure for pool in pools.values() if (failure := pool.last_error)]
     if failures and not any(pool.is_active for pool in pools.values()):
         reasons = "; ".join(str(failure) or repr(failure) for failure in failures)
-        error = PoolTimeout(f"the server is down or cannot be reached (tried for {waited:g} s): {reasons}")
+        error = PoolTimeout(f"the server is down or cannot be reached (tried for {waited:.3g} s): {reasons}")
     else:
         states = " | ".join(
             ("" if name is None else f"{name}: ") + pool._describe() for name, pool in pools.items()
         )
-        error = PoolTimeout(f"no connection became free within {waited:g} s ({states})")
+        error = PoolTimeout(f"no connection became free within {waited:.3g} s ({states})")
     error.__cause__ = next(iter(failures), None)
     return error
 
