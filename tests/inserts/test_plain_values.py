@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from iotpool import AsyncSessionPool, DataError, PartialCast, RowRecord, Tablet, device_path
-from iotpool.data.names import table_name, table_target
+from iotpool.data.names import table_name
 from iotpool.data.time import TimeConverter
 from iotpool.schema.readback import DIFFERENT, SAME, stored_cells
 
@@ -169,7 +169,7 @@ def test_a_target_that_names_a_database_is_refused(table_pool, table):
         table_pool.insert_record(f"db2.{table}", RowRecord(1, {"v": 1}))
     table_pool.insert_record(f'"db2.{table}"', RowRecord(1, {"v": 1}))
     assert list(table_pool.query(f'SELECT v FROM "db2.{table}"')) == [(1,)]
-    assert [table_name(table_target(name)) for name in ('a."b', "root.a", "c")] == ['a."b', "root.a", "c"]
+    assert [table_name(target) for target in ('"a.""b"', '"root.a"', "c")] == ['a."b', "root.a", "c"]
 
 
 def test_device_path_quotes_each_name(tree_pool, device):

@@ -173,11 +173,6 @@ def table_name(target: str) -> str:
     )
 
 
-def table_target(name: str) -> str:
-    """The target that names this table: the inverse of `table_name`."""
-    return sql_name(name) if "." in name else name
-
-
 def column_name(name: str, *, table: bool) -> str:
     """A field's name as the server knows it, without quotes: the table model folds case."""
     if not table:

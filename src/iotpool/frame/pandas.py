@@ -30,9 +30,7 @@ class PandasFrame(Frame):
                 raise DataError("the series has no name to store it under; give it one with rename()")
             frame = frame.to_frame()
         index = frame.index
-        # The public way makes a Series of each column, at ten times the cost.
-        quick = getattr(frame, "_iter_column_arrays", None)
-        arrays = list(quick()) if quick else [column.array for _, column in frame.items()]
+        arrays = [column.array for _, column in frame.items()]
         return cls([*_labels(frame.columns), *index.names], len(index), index.nlevels, frame, arrays)
 
     def joined(self, others: Sequence["PandasFrame"]) -> "PandasFrame":
