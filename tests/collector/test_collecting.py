@@ -186,9 +186,10 @@ def test_the_command_starts_alone_reports_and_drains(tree_pool, iotdb_server, br
         eventually(lambda: collector.get("/health") == (200, "ok\n"))
         publish(broker, [*readings([1, -999]), ("mast/wind", 4), ("farm/t1/data", b"\xff")])
         eventually(lambda: collector.metrics()["rejects_total"] == 1)
+        eventually(lambda: collector.metrics()["spool_bytes"] > 0)
         metrics = collector.metrics()
         assert (metrics["messages_total"], metrics["rows_total"], metrics["skipped_total"]) == (4, 2, 1)
-        assert metrics["spool_bytes"] > 0 and metrics["oldest_row_age_seconds"] < 20
+        assert metrics["oldest_row_age_seconds"] < 20
         assert collector.terminate() == 0
     finally:
         collector.kill()

@@ -122,9 +122,11 @@ def test_writers_that_are_dropped_unclosed_keep_no_threads(mock, mock_pool):
 @pytest.mark.parametrize("way", ["writer", "records", "tablets"])
 def test_resize_changes_how_many_requests_are_in_flight(mock, way):
     arrived, gate = [], threading.Event()
-    mock.default = lambda call: arrived.append(call) or (gate.wait(60) and 200)
     devices, rows = [f"root.a.d{number}" for number in range(200)], np.arange(10_000)
     with SessionPool(mock.url, pool_size=1) as pool, pool.writer() as writer, ThreadPoolExecutor(1) as thread:
+        writer.write("root.a.first", START, {"v": 1.0})  # A writer's first rows go in one request.
+        writer.flush()
+        mock.default = lambda call: arrived.append(call) or (gate.wait(60) and 200)
         pool.resize(6, 6)
         for device in devices:
             if way == "writer":

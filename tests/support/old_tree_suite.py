@@ -18,6 +18,8 @@ OTHER_SERVERS = {"table_pool", "odd_server", "old_server", "tls_server", "crash_
 LEFT_OUT = {
     "tsfile/": "no TsFile is loaded",
     "*[[]*tsfile": "no TsFile is loaded",
+    "*::test_a_backlog_goes_as_files": "no TsFile is loaded",
+    "*::test_a_series_that_a_rival_makes_meanwhile": "it casts nothing to text",
     "*::test_a_slow_link_carries_fewer_bytes": "no tablet is compressed",
     "*::test_the_error_gives_a_statement_that_widens": "a type cannot be altered",
     "*::test_the_dialect_follows_the_borrowed_session": "there is no SET SQL_DIALECT",
