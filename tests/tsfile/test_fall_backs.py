@@ -9,11 +9,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from iotpool import DataError, PartialWrite, RowRecord, ServerError, SessionPool, Tablet
+from iotpool import (
+    ConnectError,
+    DataError,
+    OutcomeUnknown,
+    PartialWrite,
+    RowRecord,
+    ServerError,
+    SessionPool,
+    Tablet,
+)
 from iotpool.frame import write_frame
 from iotpool.local.jars import server_jars
 from iotpool.local.jvm import find_java
 from iotpool.local.server import DEFAULT_VERSION
+from iotpool.protocol.connection import Connection
 from iotpool.tsfile import eligibility, thresholds
 from iotpool.tsfile.loader import FilePlanner
 from tests.support.bulk import START, readings
@@ -79,6 +89,19 @@ def test_a_check_that_times_out_is_no_fault_of_the_data(tree_pool, device, monke
     with pytest.raises(ServerError, match="timed out"):
         tree_pool.write_frame(frame, device, method="tsfile")
     assert tree_pool.write_frame(frame, device).method == "tablets"
+
+
+def test_a_cut_link_while_the_settings_are_read_is_retried(iotdb_server, device, monkeypatch):
+    execute, cuts = Connection.execute, [ConnectError("lost"), OutcomeUnknown("no answer")]
+
+    def cut_twice(connection, sql, **options):
+        if sql == "SHOW CONFIGURATION" and cuts:
+            raise cuts.pop()
+        return execute(connection, sql, **options)
+
+    monkeypatch.setattr(Connection, "execute", cut_twice)
+    with SessionPool(iotdb_server.url, pool_size=1) as pool:
+        assert pool.write_frame(FRAME, device, method="tsfile").rows == len(FRAME) and not cuts
 
 
 def test_few_points_for_each_series(place):

@@ -60,6 +60,11 @@ class Retry:
     def seconds_left(self) -> float:
         return max(self._ends_at - monotonic(), 0)
 
+    def pause_outside_pool(self, error: Error) -> None:
+        """No pool paces attempts on a connection of their own, so one that never left must pause too."""
+        never_left = isinstance(error, ConnectError)
+        self.pause_or_raise(OutcomeUnknown(f"the request was not sent: {error}") if never_left else error)
+
     def pause_or_raise(self, error: Error) -> None:
         if isinstance(error, ConnectError):
             return  # The socket was dead before the request left. Waiting for another is pause enough.

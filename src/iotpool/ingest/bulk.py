@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from iotpool.cluster.retry import is_transient
 from iotpool.data.batch import Batch
-from iotpool.errors import ConnectError, DataError, Error, OutcomeUnknown, PoolTimeout, ServerError
+from iotpool.errors import DataError, Error, PoolTimeout, ServerError
 from iotpool.ingest.checkpoints import Checkpointer
 from iotpool.ingest.failures import Failure
 from iotpool.ingest.inserter import Inserter, OnDone
@@ -273,11 +273,7 @@ class BulkWrite:
                 return True
             except Error as error:
                 if is_transient(error):
-                    # No pool paces these attempts, so one that never left must pause too.
-                    never_left = isinstance(error, ConnectError)
-                    retry.pause_or_raise(
-                        OutcomeUnknown(f"a file was not loaded: {error}") if never_left else error
-                    )
+                    retry.pause_outside_pool(error)
                 else:
                     self._refusal = f"the server refused a file: {error}"
         return False

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from iotpool.cluster.discovery import short_result
 from iotpool.cluster.executor import Executor
+from iotpool.cluster.retry import RETRIABLE
 from iotpool.protocol.address import Address
 from iotpool.query.statements import query
 from iotpool.schema.introspect import templates_in_use
@@ -66,14 +67,19 @@ class ServerConfig:
     @cached_property
     def settings(self) -> dict[str, str]:
         """Those that the server's configuration file sets. Only the table dialect can ask."""
-        question = "SHOW CONFIGURATION", "name", "value"
-        if self._executor.table_dialect:
-            rows = self.ask(*question)
-        else:
-            with self._executor.dedicated() as connection:
-                connection.execute("SET SQL_DIALECT=table")
-                rows = short_result(connection, *question)
+        ask = self.ask if self._executor.table_dialect else self._ask_in_table_dialect
+        rows = ask("SHOW CONFIGURATION", "name", "value")
         return {name: value.strip().upper() for name, value in rows if value}
+
+    def _ask_in_table_dialect(self, sql: str, *columns: str) -> list[Any]:
+        retry = self._executor.retry()
+        while True:
+            try:
+                with self._executor.dedicated() as connection:
+                    connection.execute("SET SQL_DIALECT=table")
+                    return short_result(connection, sql, *columns)
+            except RETRIABLE as error:
+                retry.pause_outside_pool(error)
 
     @cached_property
     def triggers(self) -> list[tuple[str, str]]:
