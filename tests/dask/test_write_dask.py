@@ -221,6 +221,7 @@ def test_the_example_imports_files_on_workers(workers, iotdb_server, tree_pool, 
     for number in range(3):
         frame[number * 100 : number * 100 + 100].to_csv(tmp_path / f"{number}.csv", index=False)
     url = iotdb_server.url
+    workers.wait_for_workers(2)  # One that an earlier test has killed may still be starting.
     workers.run(lambda: os.environ.update(IOTDB_URL=url))
     options = ["--to", device, "--tags", "pump", "--scheduler", workers.scheduler.address]
     output = subprocess.check_output([sys.executable, EXAMPLE, *options, *tmp_path.glob("*.csv")], text=True)
