@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from iotpool.errors import PoolTimeout, WriteError
+from iotpool.errors import PoolTimeout, WriteError, counted
 
 KEPT_ROWS = 10_000
 KEPT_BYTES = 2**23
@@ -46,7 +46,7 @@ class Failure:
         if not self.count:
             return str(self.error)
         where = f", the first for {self.first_target}" if self.first_target else ""
-        return f"{count_rows(self.count)} not stored{where}: {self.error}"
+        return f"{counted(self.count, 'row')} not stored{where}: {self.error}"
 
     def as_error(self) -> WriteError:
         kind = NotDrained if isinstance(self.error, NotDrained) else WriteError
@@ -83,7 +83,3 @@ def not_on_disk(cause: Exception) -> NotDrained:
     )
     error.__cause__ = cause
     return error
-
-
-def count_rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"

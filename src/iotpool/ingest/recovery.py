@@ -27,8 +27,8 @@ from iotpool.data.batch import Batch, Column
 from iotpool.data.names import device_identity
 from iotpool.data.time import PER_SECOND
 from iotpool.data.types import DataType
-from iotpool.errors import AuthError, OutcomeUnknown, ServerError
-from iotpool.ingest.failures import KEPT_ROWS, FailedRow, Failure, count_rows
+from iotpool.errors import AuthError, OutcomeUnknown, ServerError, counted
+from iotpool.ingest.failures import KEPT_ROWS, FailedRow, Failure
 from iotpool.ingest.inserter import Inserter
 from iotpool.ingest.logged_rows import to_batches
 from iotpool.ingest.unflushed import LogEntry, Owner, UnflushedLog
@@ -293,7 +293,7 @@ class Recovery:
     def _resend(self, batch: Batch) -> None:
         owner = batch.source.owner
         log.warning(
-            "the server has restarted and lost acknowledged rows; resending %s", count_rows(batch.rows)
+            "the server has restarted and lost acknowledged rows; resending %s", counted(batch.rows, "row")
         )
         for rejected in self._inserter_for(batch.source.database, owner).write([batch]):
             if getattr(rejected.error, "code", None) != EXPIRED:  # Past its TTL, it would be gone anyway.

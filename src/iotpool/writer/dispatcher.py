@@ -12,7 +12,8 @@ from time import monotonic
 
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator, RowLog
-from iotpool.ingest.failures import Failure, NotDrained, count_rows
+from iotpool.errors import counted
+from iotpool.ingest.failures import Failure, NotDrained
 from iotpool.ingest.rows import RowError
 from iotpool.pool.process import drain_on_sigterm, spawn
 from iotpool.writer.buffer import Buffer, Mark
@@ -151,7 +152,7 @@ class Dispatcher:
         else:
             self.window.leave_to_pool()
             if buffer.waiting:
-                log.warning("%s left in %s for the next writer", count_rows(buffer.waiting), spool.folder)
+                log.warning("%s left in %s for the next writer", counted(buffer.waiting, "row"), spool.folder)
             elif not is_verified:
                 log.warning("the next writer on %s will check whether the server has lost rows", spool.folder)
             spool.close(is_clean=is_verified)
@@ -252,7 +253,9 @@ class Dispatcher:
             self._disk_is_failing = True
             return False
         if self._disk_is_failing:
-            log.warning("the spool takes rows again; it has missed %s", count_rows(self._buffer.unspooled))
+            log.warning(
+                "the spool takes rows again; it has missed %s", counted(self._buffer.unspooled, "row")
+            )
         self._disk_is_failing = False
         return True
 

@@ -17,8 +17,8 @@ from typing import Any, Self
 from iotpool.client import Client
 from iotpool.data.accumulate import RowAccumulator
 from iotpool.data.types import Types
-from iotpool.errors import AuthError, DataError, Error, PoolClosed, PoolTimeout, WriteError
-from iotpool.ingest.failures import Failure, NotDrained, count_rows, not_on_disk
+from iotpool.errors import AuthError, DataError, Error, PoolClosed, PoolTimeout, WriteError, counted
+from iotpool.ingest.failures import Failure, NotDrained, not_on_disk
 from iotpool.pool.process import after_fork, at_exit, exit_deadline, halt_if_terminating, spawn
 from iotpool.writer.buffer import Buffer, WriterStats
 from iotpool.writer.dispatcher import Dispatcher
@@ -190,12 +190,16 @@ class Writer(RowAccumulator):
                 return None
             self._send_now()
             if self._when_full == "raise":
-                raise PoolTimeout(f"the writer is full, with {count_rows(buffer.stats().pending)} pending")
+                raise PoolTimeout(
+                    f"the writer is full, with {counted(buffer.stats().pending, 'row')} pending"
+                )
             if self._when_full == "drop":
                 buffer.dropped += 1
                 if monotonic() > self._warned_at + _DROP_WARNING_INTERVAL:
                     self._warned_at = monotonic()
-                    log.warning("the writer is full, and has dropped %s so far", count_rows(buffer.dropped))
+                    log.warning(
+                        "the writer is full, and has dropped %s so far", counted(buffer.dropped, "row")
+                    )
                 return True
             if self._reporter.is_calling:  # It would wait for the room that its own report takes.
                 self.limit = self.log.size + size
@@ -224,7 +228,7 @@ class Writer(RowAccumulator):
         if dispatcher.is_finished:
             if pending := buffer.stats().pending:
                 raise NotDrained(
-                    f"the writer is closed, with {count_rows(pending)} in its spool", count=pending
+                    f"the writer is closed, with {counted(pending, 'row')} in its spool", count=pending
                 )
             return
         self._send_now()
@@ -233,7 +237,7 @@ class Writer(RowAccumulator):
         ):
             count = min(buffer.stats().pending, written - buffer.settled.row)
             raise NotDrained(
-                f"{count_rows(count)} not stored yet: {self._obstacle()}", count=count
+                f"{counted(count, 'row')} not stored yet: {self._obstacle()}", count=count
             ) from buffer.last_error
         try:
             if written or (self._spool and self._spool.kept < self._spool.sent):
